@@ -1,0 +1,1 @@
+"""How to multiply by X, a block of rows at a time."""

@@ -1,0 +1,1 @@
+"""Adapters from frames, formulas and files to the columns of a design."""
