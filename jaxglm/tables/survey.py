@@ -1,0 +1,166 @@
+"""Learning a formula's levels and transforms from data that comes in batches, and on several processes."""
+
+import base64
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from jaxglm.tables import columns as cols
+from jaxglm.tables.evaluation import Call, Evaluated, Evaluator
+from jaxglm.tables.factors import Categories, Numbers
+from jaxglm.tables.frames import Gather
+from jaxglm.tables.levels import Level, census, factorize, merge_censuses, plain
+from jaxglm.tables.safety import offender
+from jaxglm.tables.states import learn_state
+from jaxglm.tables.tallies import Tally
+
+Batch = tuple[Any, np.ndarray | None]  # a frame, and which of its rows are usable
+
+
+class Source:
+    """Reads of the data. Looking at its first batches does not cost a read of its own."""
+
+    def __init__(self, batches: Callable[[], Iterable[Batch]]):
+        self._batches = batches
+        self._open: Iterator[Batch] | None = iter(batches())
+        self.head = next(self._open, None)
+
+    def skip(self) -> None:
+        """Move past a first batch that has no row to learn from."""
+        self.head = next(self._open, None) if self._open else None
+
+    def read(self) -> Iterator[Batch]:
+        if self._open is None:
+            self._open = iter(self._batches())
+        elif self.head is not None:
+            head, self.head = self.head, None
+            yield head
+        yield from self._open
+        self.close()
+
+    def close(self) -> None:
+        getattr(self._open, "close", lambda: None)()
+        self._open = None
+
+
+class Survey:
+    """Fills an evaluator's states, and finds the `levels`, `contents` and an `example` value of each factor.
+
+    All processes plan their reads by evaluating one shared row, so one that has no rows asks the same questions.
+    """
+
+    def __init__(self, evaluator: Evaluator, source: Source, gather: Gather):
+        self._evaluator, self._source, self._gather = evaluator, source, gather
+        self._factors, self._columns = list(evaluator.formula.factors), evaluator.formula.columns()
+        row = self._shared_row()
+        self.contents = {name: cols.content(series) for name, series in row.items()}
+        self.levels: dict[str, list[Level]] = {}
+        counted = False
+        while True:
+            self.example, waiting, _, _ = evaluator.evaluate(self._factors, row, 1, drop=False)
+            labelled = [f for f, v in self.example.items() if isinstance(v, Categories) and v.levels is None]
+            if not waiting:
+                break
+            # The levels can share this read, unless what follows may still drop rows.
+            last = all(call.outermost and call.settings.get("extrapolation") != "na" for call in waiting)
+            counted = self._learn(waiting, labelled if last else [])
+        if labelled and not (counted and set(labelled) <= set(self.levels)):
+            self._read({}, labelled)
+
+    def _shared_row(self) -> dict[str, pd.Series]:
+        mine = None
+        while mine is None and self._source.head is not None:
+            frame, usable = self._source.head
+            columns = cols.read(frame, self._columns)
+            found = self._evaluator.evaluate(self._factors, columns, len(frame), usable)
+            if not found.n_rows:
+                self._source.skip()
+                continue
+            last = np.array([len(frame) - 1 if found.kept is None else found.kept[-1]])
+            row = {name: cols.take(series, last) for name, series in columns.items()}
+            self._check_rowwise(found, self._evaluator.evaluate(self._factors, row, 1, drop=False))
+            mine = base64.b64encode(pa.ipc.serialize_pandas(pd.DataFrame(row), preserve_index=False)).decode()
+        shared = next((row for row in self._gather(mine) if row is not None), None)
+        if shared is None:
+            raise _no_rows()
+        return cols.read(pa.ipc.deserialize_pandas(base64.b64decode(shared)), self._columns)
+
+    def _check_rowwise(self, batch: Evaluated, alone: Evaluated) -> None:
+        """Refuse the likes of `x - x.mean()`, which would quietly take another mean in each batch."""
+        in_batch, by_itself = _last_row(batch), _last_row(alone)
+        for factor, tree in self._evaluator.formula.factors.items():
+            (notes, numbers), (same_notes, same_numbers) = in_batch[factor], by_itself[factor]
+            if offender(tree) and not (notes == same_notes and np.allclose(numbers, same_numbers, 1e-5, 0)):
+                raise ValueError(
+                    f"The term {factor!r} cannot be learned in batches: its value in one row depends on the others. "
+                    "Use center, scale, poly, bs or cr with fixed arguments, or compute it beforehand."
+                )
+
+    def _learn(self, calls: list[Call], labelled: list[str]) -> bool:
+        """Learn these calls' states with shared reads. Returns whether the levels were found on the way."""
+        learners = {call.key: learn_state(call) for call in calls}
+        answers: dict[str, Any] = dict.fromkeys(learners)
+        states, counted = {}, False
+        while True:
+            asked = {}
+            for key, answer in answers.items():
+                try:
+                    asked[key] = learners[key].send(answer)
+                except StopIteration as stop:
+                    states[key] = stop.value
+            if not asked:
+                self._evaluator.states.update(states)
+                return counted
+            answers = self._read(asked, [] if counted else labelled)
+            counted = bool(labelled)
+
+    def _read(self, asked: dict[str, list[Tally]], labelled: list[str]) -> dict[str, list[Any]]:
+        """One read of the data, on every process: totals the tallies, and finds the labelled factors' levels."""
+        totals: dict[str, list[Any]] = {key: [None] * len(tallies) for key, tallies in asked.items()}
+        censuses: dict[str, Any] = dict.fromkeys(labelled)
+        n_rows = 0
+        with closing(self._source):
+            for frame, usable in self._source.read():
+                columns, kept = cols.complete(cols.read(frame, self._columns), len(frame), usable)
+                cols.check_contents(columns, self.contents)
+                found = self._evaluator.evaluate(self._factors, columns, len(frame) if kept is None else len(kept))
+                if not found.n_rows:
+                    continue
+                n_rows += found.n_rows
+                for call in found.waiting:
+                    for place, tally in enumerate(asked.get(call.key, [])):
+                        totals[call.key][place] = tally.add(totals[call.key][place], call.x)
+                for factor in labelled:
+                    series = found.values[factor].labels()
+                    censuses[factor] = merge_censuses([censuses[factor], census(series, factorize(series))])
+        lists = {key: [t and [np.asarray(part).tolist() for part in t] for t in each] for key, each in totals.items()}
+        shares = self._gather({"n_rows": n_rows, "totals": lists, "censuses": censuses})
+        if not any(share["n_rows"] for share in shares):
+            raise _no_rows()
+        for factor in labelled:
+            self.levels[factor] = merge_censuses(share["censuses"][factor] for share in shares)["levels"]
+        return {
+            key: [tally.total([share["totals"][key][place] for share in shares]) for place, tally in enumerate(tallies)]
+            for key, tallies in asked.items()
+        }
+
+
+def _last_row(found: Evaluated) -> dict[str, tuple[Any, list[float]]]:
+    """For each factor, what must be equal and what must be close, whichever rows came with the last one."""
+    last: dict[str, tuple[Any, list[float]]] = {
+        call.factor: (repr((call.args, call.kwargs)), [call.x[-1]] if call.is_vector else []) for call in found.waiting
+    }
+    for factor, value in found.values.items():
+        if isinstance(value, Numbers):
+            last[factor] = len(value.columns), [x[-1] for x in value.columns]
+        else:
+            last[factor] = plain(value.series.iloc[-1]), []
+    return last
+
+
+def _no_rows() -> ValueError:
+    return ValueError("No rows are left to fit: the data is empty, or every row has a missing value.")
