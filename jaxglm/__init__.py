@@ -1,5 +1,64 @@
 """Generalised linear models on JAX and optax."""
 
+import importlib
+from typing import TYPE_CHECKING, Any
+
 from jaxglm.errors import ConvergenceWarning
 
-__all__ = ["ConvergenceWarning"]
+if TYPE_CHECKING:
+    from jaxglm import families
+    from jaxglm.api.fit import fit, load
+    from jaxglm.api.many import fit_many
+    from jaxglm.api.solve import Solution, solve
+    from jaxglm.api.sweep import sweep
+    from jaxglm.families import Family
+    from jaxglm.results.fit import Fit, Fits, anova
+    from jaxglm.results.sweep import Sweep
+    from jaxglm.solvers.status import Status
+    from jaxglm.tables.scan import scan
+
+__all__ = [
+    "ConvergenceWarning",
+    "Family",
+    "Fit",
+    "Fits",
+    "Solution",
+    "Status",
+    "Sweep",
+    "anova",
+    "families",
+    "fit",
+    "fit_many",
+    "load",
+    "scan",
+    "solve",
+    "sweep",
+]
+
+# Each name is imported on first use, so that `jaxglm --help` does not wait for JAX.
+_HOMES = {
+    "api.fit": ("fit", "load"),
+    "api.many": ("fit_many",),
+    "api.solve": ("Solution", "solve"),
+    "api.sweep": ("sweep",),
+    "families": ("Family",),
+    "results.fit": ("Fit", "Fits", "anova"),
+    "results.sweep": ("Sweep",),
+    "solvers.status": ("Status",),
+    "tables.scan": ("scan",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("families", "sklearn"):
+        return importlib.import_module(f"jaxglm.{name}")
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("jaxglm")
+    for home, names in _HOMES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(importlib.import_module(f"jaxglm.{home}"), name))
+    raise AttributeError(f"module 'jaxglm' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

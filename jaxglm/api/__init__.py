@@ -1,0 +1,1 @@
+"""The verbs: `fit`, `sweep`, `fit_many`, `solve` and `load`."""

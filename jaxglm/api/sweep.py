@@ -1,0 +1,168 @@
+"""A grid of settings and folds, fitted as one batch over one copy of X."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxglm.api.call import options_for, record_of
+from jaxglm.families import as_family
+from jaxglm.fitting.monitor import Arrays
+from jaxglm.fitting.path import automatic_alphas
+from jaxglm.fitting.prepare import Intake, prepare, read, running
+from jaxglm.fitting.problem import Points, Problem
+from jaxglm.fitting.run import fit_points
+from jaxglm.inputs import folds, streaming
+from jaxglm.inputs.grid import expand
+from jaxglm.inputs.response import takes_labels
+from jaxglm.objective.objective import HELD_OUT, TRAINING
+from jaxglm.objective.sources import Data, Memory, Stream
+from jaxglm.results import metrics
+from jaxglm.results.sweep import Sweep
+from jaxglm.solvers.status import Status
+from jaxglm.tables.frames import is_frame
+
+
+def sweep(
+    X: Any,
+    y: Any = None,
+    family: Any = "gaussian",
+    *,
+    grid: Any,
+    cv: Any = None,
+    metric: Any = None,
+    refit: bool = True,
+    **keywords: Any,
+) -> Sweep:
+    """Fit a model at every point of a grid, and on every fold. It takes what `fit` takes, and:
+
+    Args:
+        grid: a dict of values to combine, or a list of dicts with one point each. Its keys are `alpha`, `l1_ratio`,
+            family parameters, and an optax solver's hyperparameters and seed. `"alpha": "auto"` is a path of 100.
+        cv: a number of folds, a fold label per row (−1: always in training), a column of them, or a splitter.
+        metric: a loss by name, or a function of (y, mean). The default is the held-out mean deviance, or the negative
+            log-likelihood where the points differ in their family parameters.
+        refit: whether to fit each point on all the rows as well.
+    """
+    options = options_for(X, {"family": family, **keywords})
+    params, places = expand(grid, options, as_family(options.family))
+    if cv is None and not refit:
+        raise ValueError("refit=False fits only the folds, so it needs cv.")
+    if metric is not None and cv is None and options.validation is None:
+        raise ValueError("metric scores held-out rows, so it needs cv or validation.")
+    in_files = streaming.is_scan(y)
+    with jax.enable_x64(True):
+        intake = read(
+            X[[c for c in X.columns if c != cv]] if is_frame(X) and isinstance(cv, str) else X,
+            y,
+            options,
+            folds=cv if in_files and isinstance(cv, str) else None,
+        )
+        problem = prepare(intake, options, batch=True)
+        n_folds, identity = (0, None) if cv is None else _add_folds(problem, intake, cv, X if is_frame(X) else y)
+        asked = _points(problem, params, len(places))
+        varies = bool(asked.params) or any(value is None for value in intake.family.params.values())
+        metric = metrics.check_metric(metric or ("nll" if varies else "deviance"), problem.likelihood)
+        scored = n_folds or options.validation is not None
+        with running(problem, intake, verb="sweep", grid=(params, places), cv=identity, refit=refit):
+            if not np.isnan(places).all():
+                params["alpha"] = automatic_alphas(problem, asked, places)
+                asked = asked._replace(alpha=params["alpha"])
+            if "l1_ratio" in params and not asked.alpha.any():
+                raise ValueError("The grid's l1_ratio is used by nothing, because alpha is 0. Set alpha too.")
+            copies = np.arange(-refit, n_folds)
+            lanes = asked.take(np.tile(np.arange(asked.size), len(copies)))._replace(fold=np.repeat(copies, asked.size))
+            points, results = fit_points(problem, lanes, dispersion=bool(scored) and metric == "nll")
+            first = slice(asked.size * (refit and n_folds > 0), None)
+            scores = (
+                _scores(problem, points.take(first), jax.tree.map(lambda a: a[first], results), metric, n_folds)
+                if scored
+                else None
+            )
+        record = record_of(problem, intake, asked, points, results, X, y)
+    record.warn(results)
+    fold_status = results["status"].reshape(-1, asked.size)[refit:].T if n_folds else None
+    kept = record.take(slice(asked.size))
+    if not refit:
+        means = {
+            key: record.values[key].reshape(n_folds, asked.size, *record.values[key].shape[1:]).mean(axis=0)
+            for key in ("coef", "deviance", "objective")
+        }
+        kept = replace(kept, values=kept.values | means, training=None)
+    name = metric if isinstance(metric, str) else getattr(metric, "__name__", "loss")
+    return Sweep(kept, params, None if scores is None else scores.reshape(-1, asked.size).T, fold_status, name, refit)
+
+
+def _points(problem: Problem, params: dict[str, np.ndarray], count: int) -> Points:
+    penalty = {key: params[key] for key in ("alpha", "l1_ratio") if key in params}
+    family = {key: params[key] for key in problem.likelihood.family.params if key in params}
+    training = {key: values for key, values in params.items() if key not in penalty | family}
+    return Points.of(problem.options, count)._replace(**penalty, params=family, training=training)
+
+
+def _add_folds(problem: Problem, intake: Intake, cv: Any, frame: Any) -> tuple[int, Any]:
+    """Give the rows their folds. Returns how many there are, and what tells these folds from others."""
+    source, devices, table = problem.source, intake.devices, intake.table
+    if table is None or (devices.across_hosts and folds.is_count(cv)):
+        count, identity = _add_computed_folds(problem, intake, cv), cv
+    else:
+        y = table.data.columns["y"]
+        stratified = takes_labels(intake.family) and (
+            intake.schema.classes is not None or bool(((y == 0) | (y == 1)).all())
+        )
+        with devices.failing_together():
+            identity, count = folds.assign(cv, table, frame, stratified)
+            if len(set(devices.gather(count))) > 1:
+                raise ValueError("Across hosts, every process must have rows in each fold of cv.")
+        if isinstance(source, Stream):
+            problem.source = source.having("folds", lambda data: identity[data.columns["row"]])
+        else:
+            problem.source, *rest = (
+                one.having("folds", identity) for one in (source, *problem.replicas) if isinstance(one, Memory)
+            )
+            problem.replicas = tuple(rest)
+    for weights, what in zip(folds.weights(problem.source, count), ("training", "held-out"), strict=True):
+        if len(empty := np.flatnonzero(weights == 0)):
+            raise ValueError(f"Fold {empty[0]} of cv has no {what} rows with weight. Use fewer folds, or other labels.")
+    return count, identity
+
+
+def _add_computed_folds(problem: Problem, intake: Intake, cv: Any) -> int:
+    """For rows that are never all in view: by a column of the files, or by a hash of the row's or cluster's number."""
+    source = problem.source
+    if isinstance(cv, str):
+        held = np.array([label != -1 for label in intake.levels["folds"]])
+        numbers, count = np.where(held, held.cumsum() - 1, -1).astype(np.int32), int(held.sum())
+    elif folds.is_count(cv):
+        count = cv
+    else:
+        raise TypeError("With jaxglm.scan, cv must be a number of folds or name a column of fold labels.")
+
+    def compute(data: Data) -> np.ndarray:
+        if isinstance(cv, str):
+            return numbers[data.columns["folds"]]
+        return folds.hashed(data.columns.get("clusters", data.columns.get("row", np.arange(data.matrix.n_rows))), count)
+
+    if isinstance(source, Stream):
+        problem.source = source.having("folds", compute)
+    elif isinstance(source, Memory) and source.data is not None:
+        problem.source = source.having("folds", compute(source.data))
+    return count
+
+
+def _scores(problem: Problem, points: Points, results: Arrays, metric: metrics.Metric, n_folds: int) -> np.ndarray:
+    source, role = (problem.source, HELD_OUT) if n_folds else (problem.validation, TRAINING)
+    dispersion = results.get("dispersion", np.ones(points.size))
+
+    def score(index: np.ndarray, metric: metrics.Metric = metric) -> Arrays:
+        task = problem.task(points.take(index), source)
+        return {"scores": metrics.score(task, results["coef"][index], dispersion[index], metric, role)}
+
+    by_row = not isinstance(metric, str) or metric == "auc"
+    width = problem.width(points.size, 4 * problem.size + by_row * problem.source.n_rows * problem.classes, 64)
+    scores = problem.in_groups(score, points.size, width)["scores"]
+    if metric == "deviance" and np.isnan(scores).all():
+        # The family has no finite saturated term. Leaving it out shifts all of a fold's scores alike.
+        scores = 2 * problem.in_groups(lambda index: score(index, "loss"), points.size, width)["scores"]
+    return np.where(np.isnan(scores) | (results["status"] == Status.DIVERGED.code), np.inf, scores)

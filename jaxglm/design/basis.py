@@ -1,0 +1,39 @@
+"""The centred and scaled coordinates in which the solvers work. They never move the optimum."""
+
+from typing import Any, NamedTuple
+
+
+class Basis(NamedTuple):
+    """Column j is (x − center[j]) / scale[j]. Column 0 is the intercept, or else every centre is 0.
+
+    Coefficients are (..., p, K), with K = 1 for a scalar η; NumPy and JAX arrays both work.
+    """
+
+    center: Any
+    scale: Any
+
+    @classmethod
+    def of(cls, x: Any, intercept: bool) -> "Basis":
+        """From a few rows of x. A median resists outliers and centres a constant exactly; a power of two scales exactly."""
+        xp = x.__array_namespace__()
+        x = x[:: max(len(x) // 48, 1)]
+        center = xp.sort(x, axis=0)[len(x) // 2] if intercept else xp.zeros_like(x[0])
+        spread = xp.abs(x - center).mean(axis=0)
+        return cls(center, xp.ldexp(xp.ones_like(spread), xp.frexp(spread)[1]))
+
+    def to_user(self, coef: Any) -> Any:
+        coef = coef / self.scale[..., None]
+        return coef - self._intercept_shift(coef)
+
+    def from_user(self, coef: Any) -> Any:
+        return (coef + self._intercept_shift(coef)) * self.scale[..., None]
+
+    def _intercept_shift(self, coef: Any) -> Any:
+        is_first = coef.__array_namespace__().arange(coef.shape[-2])[:, None] == 0
+        return is_first * (self.center[..., None] * coef).sum(axis=-2, keepdims=True)
+
+
+def deviations(mean: Any, square: Any) -> Any:
+    """Standard deviations from means and mean squares, and 1 for a constant column."""
+    xp, variance = square.__array_namespace__(), square - mean**2
+    return xp.sqrt(xp.where(variance > 100 * xp.finfo(square.dtype).eps * square, variance, 1))

@@ -1,0 +1,1 @@
+"""Running the solvers from the host: choosing a plan, splitting batches, warm starts, checkpoints."""

@@ -1,0 +1,158 @@
+"""Solve a batch of points: split it into groups that fit, and start each from what is already solved."""
+
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxglm.families import Family, as_likelihood
+from jaxglm.fitting import screening
+from jaxglm.fitting.descent import HISTORY, descend, null_of
+from jaxglm.fitting.monitor import Arrays
+from jaxglm.fitting.plan import Plan, choose
+from jaxglm.fitting.problem import Points, Problem, groups
+from jaxglm.objective.sources import Memory
+from jaxglm.solvers.compiled import minimise
+from jaxglm.solvers.status import Status
+
+MAX_ITER = 100
+MAX_INEXACT_ITER = 2000
+PATIENCE = 8  # iterations that a group waits for its slowest lane, before the stragglers are regrouped
+
+
+def put(results: Arrays, index: np.ndarray, part: Arrays, count: int) -> None:
+    for key, values in part.items():
+        if key not in results:
+            results[key] = np.zeros((count, *values.shape[1:]), values.dtype)
+        results[key][index] = values
+
+
+def solve_points(problem: Problem, points: Points, start: np.ndarray, count: int | None = None) -> Arrays:
+    """The optimum at each point, in the design's coordinates. A row of `start` that is NaN means no start.
+
+    `count` is the size of the batch that the points come from, so that its parts share compiled programs.
+    """
+    count, results = count or points.size, {}
+    kinds = (points.alpha > 0).astype(int) + (points.alpha * points.l1_ratio > 0)
+    if (kinds == kinds[0]).all():
+        results = _solve_alike(problem, points, start, count)
+    for index in [] if results else [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]:
+        put(results, index, _solve_alike(problem, points.take(index), start[index], count), points.size)
+    if (results["status"] == Status.INVALID_START.code).any():
+        problem.check_finite()
+        _rescue(problem, points, results, count)
+    return results
+
+
+def _solve_alike(problem: Problem, points: Points, start: np.ndarray, count: int) -> Arrays:
+    plan = choose(problem, points, count)
+    if plan.stages or plan.screens:
+        return _in_waves(problem, points, start, plan)
+    max_iter = MAX_ITER if problem.options.max_iter is None else problem.options.max_iter
+    hurried = points.size > plan.width and max_iter > PATIENCE
+    results = _compiled(problem, points, start, plan, PATIENCE if hurried else max_iter)
+    if hurried and len(slow := np.flatnonzero(results["status"] == Status.MAX_ITER.code)):
+        rest = _compiled(problem, points.take(slow), results["coef"][slow], plan, max_iter - PATIENCE)
+        put(results, slow, rest | {"n_iter": rest["n_iter"] + PATIENCE}, points.size)
+    return results
+
+
+def _compiled(problem: Problem, points: Points, start: np.ndarray, plan: Plan, max_iter: int) -> Arrays:
+    width, monitor = plan.width, problem.monitor
+    settings = np.full(width, plan.tol, problem.dtype), np.full(width, max_iter, np.int32)
+
+    def solve(index: Any) -> Arrays:
+        group = points if width == points.size == 1 else points.take(index)
+
+        def compute(_: str) -> Arrays:
+            task, args = problem.task(group), (start[index], problem.penalty(group), *settings)
+            assert isinstance(task.source, Memory)
+            [result] = task.source.run(minimise, task.lanes, args, {"history": HISTORY * (width == 1)}, split=False)
+            return {key: np.asarray(values) for key, values in result.items()}
+
+        result = monitor.recall("fits", (group, start[index], max_iter), compute)
+        monitor.advance(len(set(index.tolist())), "fit")
+        return result
+
+    monitor.expect(points.size, "fit")
+    return problem.in_groups(solve, points.size, width)
+
+
+def solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan, name: str) -> Arrays:
+    """One group of lanes, side by side."""
+    if plan.screens:
+
+        def restricted(problem: Problem, start: np.ndarray) -> Arrays:
+            inner = choose(problem, group, group.size, screen=False)
+            return solve_group(problem, group, start, inner._replace(width=group.size), name)
+
+        return screening.solve(problem, group, start, restricted)
+    limit = problem.options.max_iter
+    if not plan.stages:
+        return _compiled(problem, group, start, plan, MAX_ITER if limit is None else limit)
+    limit = (MAX_ITER if all(stage.exact for stage in plan.stages) else MAX_INEXACT_ITER) if limit is None else limit
+    return descend(problem.task(group), problem.penalty(group), start, plan, limit, problem.monitor, name)
+
+
+def _in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan) -> Arrays:
+    """Group after group, so that each can start near its answer."""
+    path = np.unique(np.column_stack([points.l1_ratio, *points.params.values()]), axis=0, return_inverse=True)[1]
+    path = path if problem.members is None else points.member
+    order = np.lexsort((-points.alpha, path, points.fold))
+    if not plan.screens and problem.members is None:
+        # The first wave spans the whole range of alphas, and the later ones fill in between.
+        lead = order[points.fold[order] == points.fold.min()]
+        spread = np.unique(np.linspace(0, len(lead) - 1, plan.width).round().astype(int))
+        order = np.concatenate([lead[spread], np.delete(order, spread)])
+    results: Arrays = {}
+    solved, monitor = np.zeros(points.size, bool), problem.monitor
+    if points.size > 1:
+        monitor.expect(points.size, "fit")
+    for index in groups(order, plan.width):
+        group, begin = points.take(index), start[index]
+        for k in np.flatnonzero(np.isnan(begin[:, 0])) if solved.any() else ():
+            begin[k] = _warm_start(points, index[k], solved & (path == path[index[k]]), results["coef"], begin[k])
+        part = monitor.recall(
+            "fits", (group, start[index]), lambda name, g=group, b=begin: solve_group(problem, g, b, plan, name)
+        )  # type: ignore[misc]
+        put(results, index, part, points.size)
+        solved[index] = part["status"] == Status.CONVERGED.code
+        monitor.advance(len(set(index.tolist())), "fit")
+    return results
+
+
+def _warm_start(points: Points, lane: int, known: np.ndarray, coef: np.ndarray, default: np.ndarray) -> np.ndarray:
+    """The same alpha on other rows if that is solved, or else a line between the nearest alphas."""
+    alpha = points.alpha[lane]
+    same, own = np.flatnonzero(known & (points.alpha == alpha)), known & (points.fold == points.fold[lane])
+    if len(same):
+        return coef[same[points.fold[same].argmin()]]
+    near = np.flatnonzero(own if own.any() else known)
+    if not len(near):
+        return default
+    gaps = np.log(points.alpha[near] / alpha) if alpha else np.zeros(len(near))
+    if gaps.min() >= 0 or gaps.max() <= 0:
+        return coef[near[np.abs(gaps).argmin()]]
+    above, below = np.where(gaps > 0, gaps, np.inf).argmin(), np.where(gaps < 0, gaps, -np.inf).argmax()
+    share = gaps[above] / (gaps[above] - gaps[below])
+    return coef[near[above]] + share * (coef[near[below]] - coef[near[above]])
+
+
+_LEVEL = Family(
+    lambda eta: eta**2 / 2, link="identity", deviance=lambda z, y, link, level: (z - level) ** 2, params={"level": 0.0}
+)
+
+
+def _rescue(problem: Problem, points: Points, results: Arrays, count: int) -> None:
+    """Look for a valid start: the intercept alone, then least-squares fits of a constant deeper inside the domain."""
+    for depth in (0, 1, 4, 32) if not problem.likelihood.shape else (0,):
+        failed = np.flatnonzero(results["status"] == Status.INVALID_START.code)
+        if not len(failed):
+            return
+        some, start = points.take(failed), np.full((len(failed), problem.size), np.nan, problem.dtype)
+        if depth:
+            level = np.concatenate([null_of(problem.task(some.take([k])), 1).level for k in range(some.size)])
+            flat = some._replace(alpha=0 * some.alpha, params={"level": depth * level})
+            start = _solve_alike(replace(problem, likelihood=as_likelihood(_LEVEL, None)), flat, start, count)["coef"]
+        put(results, failed, jax.tree.map(np.asarray, _solve_alike(problem, some, start, count)), points.size)

@@ -1,0 +1,239 @@
+"""Optax runs driven from the host: grouping them, feeding them rows, and judging how they ended."""
+
+import functools
+import itertools
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxglm.design.basis import Basis, deviations
+from jaxglm.fitting.batch import put, solve_points
+from jaxglm.fitting.descent import null_of
+from jaxglm.fitting.monitor import Arrays
+from jaxglm.fitting.problem import Points, Problem, Task, groups
+from jaxglm.objective import passes
+from jaxglm.objective.lanes import Lanes, over_lanes
+from jaxglm.objective.objective import Objective
+from jaxglm.objective.sources import Memory, Stream
+from jaxglm.solvers.optimizers import RUN_SETTINGS, Optimizer, as_builder, hyperparameters
+from jaxglm.solvers.status import Status
+from jaxglm.solvers.training import Recipe, Setup, State, Trainer, Window
+
+FULL_BATCH_EPOCHS, MINIBATCH_EPOCHS = 2000, 10
+ROUND_SECONDS = 1.0  # between chances for the host to show progress, save a checkpoint, or see Ctrl-C
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _init(recipe: Recipe, epochs: int, setup: Setup, start: Any) -> State:
+    return over_lanes(lambda setup, start: Trainer(recipe, setup).init(start, epochs), len(start), setup, start)
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _coef(recipe: Recipe, setup: Setup, state: State) -> tuple[Any, Any]:
+    def one(setup: Setup, state: State) -> tuple[Any, Any]:
+        coef = Trainer(recipe, setup).coef(state.best)
+        return coef, setup.penalty.value(coef)
+
+    return over_lanes(one, len(state.status), setup, state)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _run(
+    recipe: Recipe, mesh: Mesh | None, placed: Any, lanes: Lanes, setup: Setup, state: State, window: Window
+) -> State:
+    def local(placed: Any, lanes: Lanes, setup: Setup, state: State, window: Window) -> State:
+        (rows, origin), held_out = placed
+        meet, width = functools.partial(lax.psum, axis_name="rows") if mesh else lambda sums: sums, len(lanes.fold)
+
+        def one(lane: Lanes, setup: Setup, state: State) -> State:
+            validation = held_out and Objective(held_out[0], lane._replace(own={}), width)
+            return Trainer(recipe, setup).run(state, Objective(rows, lane, width), validation, window, origin[0], meet)
+
+        return over_lanes(one, width, lanes, setup, state)
+
+    if mesh is not None:
+        specs = (PartitionSpec("rows"), *[PartitionSpec()] * 4)
+        local = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
+    return local(placed, lanes, setup, state, window)
+
+
+def _placed(source: Memory) -> tuple[Any, np.ndarray]:
+    """The pieces as one array per leaf, sharded by rows, each with the number of its first row; and their sizes."""
+    devices, sizes = source.layout.devices, [piece.where.stop - piece.where.start for piece in source.pieces]
+    everyone = devices.gather(sizes)
+    before = sum(map(sum, everyone[: jax.process_index()])) if devices.across_hosts else 0
+    trees = [(piece.rows, np.array([before + piece.where.start])) for piece in source.pieces]
+
+    def join(*leaves: Any) -> Any:
+        shape = (len(devices.all) * len(leaves[0]), *leaves[0].shape[1:])
+        shards = [jax.device_put(leaf, piece.device) for leaf, piece in zip(leaves, source.pieces, strict=True)]
+        return jax.make_array_from_single_device_arrays(
+            shape, NamedSharding(devices.mesh, PartitionSpec("rows")), shards
+        )
+
+    return trees[0] if len(devices.all) == 1 else jax.tree.map(join, *trees), np.concatenate(everyone)
+
+
+class _Runs:
+    """Runs that differ only in traced numbers. They see the same minibatches, so X·β is one matrix product."""
+
+    def __init__(self, problem: Problem, fixed: dict[str, Any], traced: list[str]) -> None:
+        self.problem, options, source = problem, problem.options, problem.source
+        self.seed, size, epochs, self.patience = (fixed.pop(key, getattr(options, key)) for key in RUN_SETTINGS)
+        size = None if size is None or size >= source.n_rows else size
+        self.open_ended = epochs is None and size is None
+        self.epochs = epochs or options.max_iter or (MINIBATCH_EPOCHS if size else FULL_BATCH_EPOCHS)
+        builder = as_builder(options.solver)
+        if options.learning_rate is not None and "learning_rate" not in {*fixed, *traced}:
+            fixed["learning_rate"] = options.learning_rate
+        _check_arguments(builder, {*fixed, *traced})
+        optimizer = Optimizer.of(builder, fixed, traced, self.epochs * (math.ceil(source.n_rows / size) if size else 1))
+        _check_pairing(problem, optimizer, size)
+        self.recipe = Recipe(optimizer, size, None, source.layout.intercept, problem.likelihood.shape)
+        self.traced, self.tol = traced, options.tol or (1e-8 if problem.dtype == np.float64 else 1e-5)
+
+    def _windows(self, task: Task, epoch: int) -> Iterator[tuple[Memory, bool]]:
+        """The epoch's windows, and whether each is the last. A process that runs out of rows brings empty ones."""
+        source, size = task.source, self.recipe.batch_size
+        if isinstance(source, Memory):
+            yield source, True
+            return
+        assert isinstance(source, Stream)
+        windows = source.windows(None if size is None else self.seed * 2**20 + epoch, size or 0)
+        window, empty = next(windows), None
+        for following in itertools.chain(windows, itertools.repeat(None)):
+            more = any(source.layout.devices.gather(following is not None))
+            yield window, not more
+            if not more:
+                return
+            window = following or (empty := empty or source.window(source.kept.take(slice(0)), size or 0))
+
+    def _advance(self, task: Task, setup: Setup, state: State, first: int, stop: int) -> State:
+        problem, devices, size = self.problem, task.source.layout.devices, self.recipe.batch_size
+        mesh, validation = devices.mesh if len(devices.all) > 1 else None, problem.validation
+        held_out = _placed(validation)[0] if isinstance(validation, Memory) else None
+        for number, (source, closes) in enumerate(self._windows(task, first)):
+            (placed, sizes), recipe = _placed(source), self.recipe
+            if mesh is not None and size is not None:
+                # A device's share of a minibatch is random; eight deviations above its mean are never reached.
+                mean = size * sizes.max() / max(sizes.sum(), 1)
+                recipe = recipe._replace(device_rows=min(size, 64 * math.ceil((mean + 8 * mean**0.5 + 8) / 64)))
+            window = Window(first, stop, number, closes, np.uint32(self.seed), sizes.sum(), task.source.n_rows)
+            lanes = task.lanes._replace(own=source.pieces[0].own)
+            state = jax.block_until_ready(_run(recipe, mesh, (placed, held_out), lanes, setup, state, window))
+        return state
+
+    def train(self, points: Points, start: np.ndarray, name: str) -> Arrays:
+        problem, width, monitor = self.problem, points.size, self.problem.monitor
+        task, dtype, (mean, square) = problem.task(points), problem.dtype, problem.moments(points)
+        center = mean * (np.arange(mean.shape[1]) > 0) * self.recipe.intercept
+        basis = Basis(center.astype(dtype), deviations(center, square).astype(dtype))
+        hyper = {key: points.training[key].astype(dtype) for key in self.traced}
+        limits = np.full(width, self.tol, dtype), np.full(width, self.patience or 2**30)
+        setup = Setup(hyper, basis, problem.penalty(points), null_of(task, mean.shape[1]), *limits)
+        state = _init(self.recipe, self.epochs, setup, start)
+        initial = task.total(passes.sums, _coef(self.recipe, setup, state)[0], np.ones(width, bool))
+
+        epoch, state = monitor.resume(name, state)
+        stride = 1
+        monitor.expect(self.epochs - epoch, "epoch")
+        while epoch < self.epochs and (np.asarray(state.status) == Status.RUNNING.code).any():
+            began, stop = time.monotonic(), min(epoch + stride, self.epochs)
+            state = self._advance(task, setup, state, epoch, stop)
+            monitor.advance(stop - epoch, "epoch")
+            monitor.keep(name, epoch := stop, state)
+            if isinstance(task.source, Memory):
+                quick = min(task.source.layout.devices.gather(ROUND_SECONDS / (time.monotonic() - began + 1e-6)))
+                stride = max(int(stride * min(quick, 8)), 1)
+        return self._judge(task, setup, jax.tree.map(np.asarray, state), initial)
+
+    def _judge(self, task: Task, setup: Setup, state: State, initial: passes.Sums) -> Arrays:
+        problem, points = self.problem, task.points
+        coef, penalty = map(np.array, _coef(self.recipe, setup, state))
+        sums, initial = jax.tree.map(np.array, (task.total(passes.sums, coef, np.ones(points.size, bool)), initial))
+        results = {
+            "coef": coef,
+            "step": 0 * coef,
+            "aliased": np.zeros(coef.shape, bool),
+            "flat": np.array(setup.null.flat),
+        }
+        results |= {"loss": sums["loss"], "weight": sums["weight"], "value": sums["loss"] / sums["weight"] + penalty}
+        unfinished = Status.MAX_ITER if self.open_ended else Status.FINISHED
+        status = np.where(state.status == Status.RUNNING.code, np.int32(unfinished.code), state.status)
+        # A run that stayed finite has still diverged if it ends worse than it began by more than all the noise.
+        blown = ~(sums["loss"] - initial["loss"] <= initial["spread"] / setup.null.stiffness)
+        status[blown] = Status.DIVERGED.code
+        # A small gradient proves nothing on collinear columns, so the Newton decrement has the last word.
+        near = np.flatnonzero(np.isin(status, [Status.CONVERGED.code, unfinished.code]))
+        if self.recipe.batch_size is None and len(near):
+            options = replace(problem.options, solver="auto", max_iter=0, tol=max(30 * self.tol, 1e-5))
+            checked = solve_points(replace(problem, options=options), points.take(near), coef[near], points.size)
+            good = checked.pop("status") == Status.CONVERGED.code
+            put(results, near[good], {key: checked[key][good] for key in results}, points.size)
+            status[near] = np.where(
+                good,
+                Status.CONVERGED.code,
+                np.where(status[near] == Status.CONVERGED.code, Status.STALLED.code, status[near]),
+            )
+        return results | {"status": status, "n_iter": state.n_iter, "history": state.history}
+
+
+def _check_arguments(builder: Any, given: set[str]) -> None:
+    takes = hyperparameters(builder)
+    for name in sorted(given - takes.keys()):
+        raise ValueError(
+            f"{name} is set, but the solver does not take it: an optimizer that is already built has its own. "
+            "Pass the function that builds it, such as optax.adam, or its name."
+        )
+    for name in (name for name, needed in takes.items() if needed and name not in given):
+        raise ValueError(f"The solver function needs {name}. Give it a default, or put it in a sweep's grid.")
+
+
+def _check_pairing(problem: Problem, optimizer: Optimizer, batch_size: int | None) -> None:
+    source = problem.source
+    if problem.members is not None and len(source.layout.devices.all) > 1:
+        raise ValueError("An optax solver cannot fit many responses on rows that are spread over devices. Use one.")
+    if optimizer.searches and (batch_size or isinstance(source, Stream)):
+        raise ValueError(
+            "L-BFGS and line searches need the full batch in memory: on minibatches they would chase noise. "
+            "Leave batch_size out, or use solver='lbfgs' or a stochastic optimizer such as 'adam'."
+        )
+
+
+def _check_penalty(problem: Problem, points: Points, optimizer: Optimizer) -> None:
+    lasso = (points.alpha * points.l1_ratio).any()
+    if lasso and problem.terms.groups is not None:
+        raise ValueError("An optax optimizer cannot solve a group lasso exactly. Use solver='auto' or 'lbfgs'.")
+    if (optimizer.searches or optimizer.tracks_parameters) and (lasso or problem.terms.lower is not None):
+        raise ValueError("This optimizer knows nothing of an L1 penalty or of bounds. Use solver='lbfgs' or 'auto'.")
+
+
+def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
+    """Run the optimizer at each point. Floats are traced; whole numbers, flags and schedules each make a group."""
+    traced = [key for key, values in points.training.items() if values.dtype.kind == "f"]
+    fixed = {key: values.tolist() for key, values in points.training.items() if key not in traced}
+    alike: dict[tuple, list[int]] = {}
+    for k, lasso in enumerate(points.alpha * points.l1_ratio > 0):
+        alike.setdefault((lasso, *(values[k] for values in fixed.values())), []).append(k)
+    work = [(_Runs(problem, dict(zip(fixed, key[1:], strict=True)), traced), np.array(ks)) for key, ks in alike.items()]
+    for runs, lanes in work:
+        _check_penalty(problem, points.take(lanes), runs.recipe.optimizer)
+
+    results: Arrays = {}
+    longest = max(runs.epochs for runs, _ in work)
+    for runs, lanes in work:
+        width = problem.width(len(lanes), 12 * problem.size + 6 * (runs.recipe.batch_size or 0) * problem.classes, 128)
+        for index in groups(lanes, width):
+            group = points.take(index)
+            key = (group._replace(training={k: group.training[k] for k in traced}), runs.recipe.optimizer.text, index)
+            part = problem.monitor.recall("runs", key, functools.partial(runs.train, group, start[index]))
+            history = np.pad(part["history"], [(0, 0), (0, 0), (0, longest - runs.epochs)], constant_values=np.nan)
+            put(results, index, part | {"history": history}, points.size)
+    return results

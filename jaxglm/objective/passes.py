@@ -1,0 +1,98 @@
+"""The sums that the solvers need. Each is additive over rows, so pieces of the data can be summed anywhere."""
+
+import math
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxglm.objective.objective import Batch, Objective
+
+Sums = dict[str, Any]
+# "dense" is the Hessian; "columns" is XᵀWX with one weight a row, even for a vector η; "stiffness" is Σw·h alone.
+Curvature = Literal["dense", "columns", "diagonal", "stiffness"] | None
+
+
+def batch_sums(
+    objective: Objective,
+    batch: Batch,
+    coefs: list[Array],
+    expected: Array | bool = True,
+    curvature: Curvature = None,
+    rough: bool = False,
+    convex: bool = False,
+) -> Sums:
+    """One block's share of `sums`, part by part."""
+    likelihood, z = objective.likelihood, batch.predictor(coefs)
+    loss, slope = jax.vmap(likelihood.loss_and_slope)(z, batch.y)
+    residual = batch.weigh(slope)
+    sums = {
+        "weight": batch.weights.sum(),
+        "loss": batch.weigh(loss).sum(),
+        "spread": batch.weigh(slope**2).sum(),
+        "gradient": batch.x.rmatvec(residual),
+    }
+    if curvature is None:
+        return sums
+    h = batch.weigh(jax.vmap(likelihood.curvature, (0, 0, None))(z, batch.y, expected))
+    if convex and not likelihood.shape:
+        h = jnp.maximum(h, 0)
+    sums["stiffness"] = jnp.atleast_2d(h.sum(axis=0))
+    dtype = jnp.float32 if rough else h.dtype
+    if curvature == "dense":
+        # Weights of 24 bits add up exactly in float64, which keeps an aliased column exactly aliased.
+        h = lax.reduce_precision(h, jnp.finfo(h.dtype).nexp, 23)
+        sums["gram"] = batch.x.gram(h, objective.width, dtype)
+    elif curvature == "columns":
+        h = jnp.trace(h, axis1=1, axis2=2) if likelihood.shape else h
+        sums["gram"] = batch.x.gram(lax.reduce_precision(h, jnp.finfo(h.dtype).nexp, 23), objective.width, dtype)
+    elif curvature == "diagonal":
+        h = jnp.diagonal(h, axis1=1, axis2=2) if likelihood.shape else h
+        sums["first"], sums["second"] = batch.x.rmatvec(h), batch.x.squared().rmatvec(h)
+    return sums
+
+
+def join(objective: Objective, sums: Sums) -> Sums:
+    """Sums held part by part, as flat vectors and one matrix."""
+    design = objective.design
+    joined = {key: design.join(value).ravel() for key, value in sums.items() if key in ("gradient", "first", "second")}
+    return sums | joined | ({"gram": design.join_gram(sums["gram"])} if "gram" in sums else {})
+
+
+def sums(objective: Objective, coef: Array, expected: Array | bool = True, **request: Any) -> Sums:
+    """Σw, Σw·loss, its gradient, Σw·slope² and the requested curvature, at these coefficients.
+
+    `expected` asks for Fisher's curvature, `rough` for a float32 Gram matrix, and `convex` for no negative weights.
+    """
+    coefs, kind = objective.split(coef), request.get("curvature")
+    outputs = math.prod(objective.likelihood.shape) if kind else 1
+    size = objective.block_rows(outputs, gram=kind in ("dense", "columns"))
+    return join(
+        objective, objective.total(lambda batch: batch_sums(objective, batch, coefs, expected, **request), size)
+    )
+
+
+def survey(objective: Objective) -> Sums:
+    """The sums from which a starting point is made. They do not read X."""
+
+    def one(batch: Batch) -> Sums:
+        sums = {
+            "weight": batch.weights.sum(),
+            "statistic": batch.weigh(jax.vmap(objective.likelihood.family.statistic)(batch.y)).sum(axis=0),
+        }
+        if (offset := batch.columns.get("offset")) is not None:
+            sums |= {"offset": batch.weigh(offset).sum(axis=0), "exposure": batch.weigh(jnp.exp(offset)).sum(axis=0)}
+        return sums
+
+    return objective.total(one)
+
+
+def moments(objective: Objective) -> Sums:
+    """Σw, and each column's Σw·x and Σw·x²."""
+
+    def one(batch: Batch) -> Sums:
+        x, weights = batch.x, batch.weights
+        return {"weight": weights.sum(), "first": x.rmatvec(weights), "second": x.squared().rmatvec(weights)}
+
+    return join(objective, objective.total(one))

@@ -1,0 +1,307 @@
+"""Where the rows come from: memory, on one device or several, or a stream of batches."""
+
+import copy
+import functools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Self
+
+import jax
+import numpy as np
+
+from jaxglm.design.basis import Basis
+from jaxglm.design.design import Design
+from jaxglm.design.matrix import Matrix
+from jaxglm.design.placement import bucket, capacity_for, is_borrowed, padded, place
+from jaxglm.objective import passes
+from jaxglm.objective.devices import CORES, Devices, concurrently
+from jaxglm.objective.lanes import Lanes
+from jaxglm.objective.objective import Rows, run_kernel
+
+THREAD_WORK = 2**19  # numbers that a core must have to process before a thread for it pays
+
+
+class Data(NamedTuple):
+    """Rows on the host: X and the per-row columns of `Rows`."""
+
+    matrix: Matrix
+    columns: dict[str, Any]
+
+    def take(self, rows: np.ndarray | slice) -> "Data":
+        return Data(self.matrix.take(rows), {name: values[rows] for name, values in self.columns.items()})
+
+    @classmethod
+    def stack(cls, parts: list["Data"]) -> "Data":
+        columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
+        return cls(Matrix.stack([part.matrix for part in parts]), columns)
+
+
+def spread_rows(n_rows: int, size: int) -> np.ndarray:
+    """One row from each of `size` equal stretches: even on sorted data, and out of step with periodic data."""
+    if size >= n_rows:
+        return np.arange(n_rows)
+    return ((np.arange(size) + np.random.default_rng(0).random(size)) * (n_rows / size)).astype(np.intp)
+
+
+@dataclass(frozen=True)
+class Layout:
+    """How host rows become rows on a device."""
+
+    basis: Basis
+    intercept: bool
+    dtype: Any
+    devices: Devices
+    own_column: bool = False
+    shuffles: bool = False  # minibatches will be drawn, so rows must be contiguous and all pieces of one shape
+
+    def target(self, device: Any) -> Any:
+        return None if device.platform == "cpu" and device == jax.local_devices()[0] else device
+
+    def column(self, name: str, values: Any, capacity: int, device: Any, axis: int = 0) -> Any:
+        dtype = values.dtype if name in ("folds", "clusters") else self.dtype
+        return padded(values, capacity, dtype, self.target(device), axis)
+
+    def rows(self, data: Data, device: Any, capacity: int | None = None, row_length: int | None = None) -> Rows:
+        capacity, matrix = capacity or capacity_for(data.matrix), data.matrix
+        if self.shuffles and isinstance(matrix.dense, np.ndarray):
+            matrix = replace(matrix, dense=np.ascontiguousarray(matrix.dense))
+        design = place(matrix, self.basis, self.intercept, capacity, self.dtype, self.target(device), row_length)
+        return Rows(
+            replace(design, own_column=self.own_column),
+            {
+                name: self.column(name, values, capacity, device)
+                for name, values in data.columns.items()
+                if name != "row"
+            },
+            np.array([0, data.matrix.n_rows]),
+            capacity,
+            self.dtype,
+            self.devices.block_bytes(),
+        )
+
+
+class Piece(NamedTuple):
+    """Rows on one device, where they lie among this process's rows, and the lanes' own columns for them."""
+
+    rows: Rows
+    where: slice
+    device: Any
+    own: dict[str, Any]
+
+
+class Source:
+    """Rows that can be passed over. `n_rows` counts those of every process; `shape` is a few rows of X."""
+
+    layout: Layout
+    n_rows: int
+    shape: Matrix
+    data: Data | None = None
+
+    def windows(self, seed: int | None = None, at_least: int = 0) -> Iterator["Memory"]:
+        """The rows, as much at a time as memory holds; mixed, if there is a seed."""
+        raise NotImplementedError
+
+    def sample(self, size: int) -> "Memory | None":
+        """About `size` rows, spread over all of them, if they can be had."""
+        raise NotImplementedError
+
+    def without_columns(self) -> "Source":
+        """The same rows for a model of the intercept alone."""
+        raise NotImplementedError
+
+    def seal(self) -> bool:
+        """Stop relying on memory that the user may change unnoticed. False means that this takes one more pass."""
+        return True
+
+    def check_unchanged(self) -> None:
+        """Raise if the rows are no longer those that were fitted."""
+
+    def total(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> Any:
+        """One pass: the kernel's result for each lane, summed over all rows everywhere."""
+        results = (result for window in self.windows() for result in window.run(kernel, lanes, args, options))
+        return self.layout.devices.meet(functools.reduce(_add, results))
+
+    def column(self, name: str) -> np.ndarray | None:
+        """A per-row column as it was fitted, if there is one."""
+        pieces = [(p.rows.columns.get(name), p.where) for window in self.windows() for p in window.pieces]
+        if pieces[0][0] is None:
+            return None
+        return np.concatenate([np.asarray(values)[: at.stop - at.start] for values, at in pieces])
+
+    def each(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> np.ndarray:
+        """A per-row kernel's values for this process's rows, as (lanes, rows, …)."""
+        parts = [
+            np.asarray(values)[:, : piece.where.stop - piece.where.start]
+            for window in self.windows()
+            for piece, values in zip(window.pieces, window.run(kernel, lanes, args, options, False), strict=True)
+        ]
+        return np.concatenate(parts, axis=1)
+
+
+def _add(first: Any, second: Any) -> Any:
+    return jax.tree.map(lambda a, b: np.asarray(a) + np.asarray(b), first, second)
+
+
+def _shards(data: Data, devices: tuple) -> list[tuple[Data, slice, Any]]:
+    """The rows divided among devices: as they already lie, for an array that is sharded by rows."""
+    x, n_rows = data.matrix.dense, data.matrix.n_rows
+    if len(devices) == 1:
+        return [(data, slice(0, n_rows), devices[0])]
+    shards = {s.device: s for s in x.addressable_shards} if isinstance(x, jax.Array) else {}
+    if set(shards) == set(devices) and all(
+        s.data.shape == (n_rows // len(devices), x.shape[1]) for s in shards.values()
+    ):
+        bare, pieces = Data(replace(data.matrix, dense=None), data.columns), []
+        for shard in sorted(shards.values(), key=lambda shard: shard.index[0].start):
+            part = bare.take(shard.index[0])
+            pieces.append((part._replace(matrix=replace(part.matrix, dense=shard.data)), shard.index[0], shard.device))
+        return pieces
+    edges = [n_rows * k // len(devices) for k in range(len(devices) + 1)]
+    return [(data.take(at), at, d) for d, at in zip(devices, map(slice, edges, edges[1:]), strict=False)]
+
+
+class Memory(Source):
+    """Rows that fit in the devices' memory, divided among them."""
+
+    def __init__(self, data: Data, layout: Layout, n_rows: int | None = None, capacity: int | None = None) -> None:
+        self.data, self.layout, self.shape = data, layout, data.matrix
+        self.n_rows = sum(layout.devices.gather(data.matrix.n_rows)) if n_rows is None else n_rows
+        shards = _shards(data, layout.devices.local)
+        row_length = None
+        if layout.shuffles and len(layout.devices.all) > 1 and capacity is None:
+            csr, most = data.matrix.indexed, max(part.matrix.n_rows for part, _, _ in shards)
+            longest = int(np.diff(csr.indptr).max(initial=1)) if hasattr(csr, "indptr") else 0
+            # One spare row makes each piece a copy, where one read in place would bring its own alignment.
+            capacity, row_length = np.max(layout.devices.gather([most + 1, longest]), axis=0).tolist()
+        self.pieces = [Piece(layout.rows(part, d, capacity, row_length), at, d, {}) for part, at, d in shards]
+        # A borrowed X is read in place. The first pass over it is kept, to tell later whether it has changed.
+        self._borrowed = layout.devices.on_cpu and any(is_borrowed(part.matrix) for part, _, _ in shards)
+        self._witness: list[tuple[Callable, Any]] = []
+
+    def _changed(self, change: Callable[[Piece], Piece]) -> Self:
+        other = copy.copy(self)
+        other.pieces = [change(piece) for piece in self.pieces]
+        return other
+
+    def having(self, name: str, values: np.ndarray) -> Self:
+        """The same rows with one more per-row column."""
+
+        def add(piece: Piece) -> Piece:
+            column = self.layout.column(name, values[piece.where], piece.rows.capacity, piece.device)
+            return piece._replace(rows=replace(piece.rows, columns=piece.rows.columns | {name: column}))
+
+        other = self._changed(add)
+        other.data = self.data and self.data._replace(columns=self.data.columns | {name: values})
+        return other
+
+    def owning(self, own: dict[str, Any]) -> Self:
+        """The same rows with columns, each (lanes, rows), that differ from lane to lane."""
+
+        def add(piece: Piece) -> Piece:
+            place = functools.partial(self.layout.column, capacity=piece.rows.capacity, device=piece.device, axis=1)
+            return piece._replace(own={name: place(name, values[:, piece.where]) for name, values in own.items()})
+
+        other = self._changed(add)
+        other.data = None
+        return other
+
+    def without_columns(self) -> Self:
+        design = Design((), None, True)
+        other = self._changed(lambda piece: piece._replace(rows=replace(piece.rows, design=design)))
+        other.data, other.shape, other._borrowed = None, Matrix(1), False
+        other.layout = replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True, own_column=False)
+        return other
+
+    def windows(self, seed: int | None = None, at_least: int = 0) -> Iterator["Memory"]:
+        yield self
+
+    def sample(self, size: int) -> "Memory | None":
+        if self.data is None:
+            return None
+        here = self.data.matrix.n_rows
+        return Memory(self.data.take(spread_rows(here, math.ceil(size * here / self.n_rows))), self.layout)
+
+    def run(self, kernel: Callable, lanes: Lanes, args: tuple, options: dict, split: bool = True) -> Iterator:
+        """The kernel's result for each piece, or with `split` for each core's share of it."""
+        if len(self.pieces) > 1:
+            args = jax.tree.map(np.asarray, args)
+        numbers = self.shape.n_dense + 4 * self.shape.entries_per_row + 8 * len(lanes.fold)
+        tasks = []
+        for piece in self.pieces:
+            n_rows = piece.where.stop - piece.where.start
+            shares = min(CORES // len(self.pieces), int(n_rows * numbers // THREAD_WORK), n_rows // 1024)
+            shares = max(shares, 1) if split and self.layout.devices.on_cpu else 1
+            spans = (np.array([k, k + 1]) * n_rows // shares for k in range(shares))
+            tasks += [(replace(piece.rows, span=span), lanes._replace(own=piece.own)) for span in spans]
+        return concurrently(lambda task: run_kernel(kernel, tuple(sorted(options.items())), *task, *args), tasks)
+
+    def total(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> Any:
+        def local() -> Any:
+            return functools.reduce(_add, self.run(kernel, lanes, args, options))
+
+        sums = local()
+        if self._borrowed and not self._witness and kernel is passes.sums:
+            self._witness.append((local, np.array(sums["gradient"])))
+        return self.layout.devices.meet(sums)
+
+    def seal(self) -> bool:
+        self.data = None
+        return bool(self._witness) or not self._borrowed
+
+    def check_unchanged(self) -> None:
+        if any(not np.array_equal(again()["gradient"], seen, equal_nan=True) for again, seen in self._witness):
+            raise ValueError(
+                "X has changed since the fit, which reads a large X in place rather than copying it. "
+                "Ask for this statistic before changing X, or fit again."
+            )
+
+
+Batches = Callable[[int | None, int], Iterator[Data]]
+
+
+@dataclass
+class Stream(Source):
+    """Rows that are read afresh on each pass. `kept` is a sample of them, and `largest` the rows in a full batch."""
+
+    batches: Batches
+    layout: Layout
+    n_rows: int
+    kept: Data
+    largest: int
+    overlap: Callable[[Iterator], Iterator]
+
+    def __post_init__(self) -> None:
+        self.shape = self.kept.matrix
+
+    def window(self, data: Data, at_least: int) -> Memory:
+        """Every batch gets the same shape, and so the same compiled programs."""
+        capacity = bucket(-(-max(self.largest, at_least) // len(self.layout.devices.local)))
+        with jax.enable_x64(True):
+            return Memory(data, self.layout, data.matrix.n_rows, capacity)
+
+    def windows(self, seed: int | None = None, at_least: int = 0) -> Iterator[Memory]:
+        batches = _at_least_one(self.batches(seed, at_least), self.kept.take(slice(0)))
+        return self.overlap(self.window(data, at_least) for data in batches)
+
+    def sample(self, size: int) -> Memory:
+        here = self.kept.matrix.n_rows
+        share = size * here / sum(self.layout.devices.gather(here))
+        return Memory(self.kept.take(spread_rows(here, math.ceil(share))), self.layout)
+
+    def _changed(self, change: Callable[[Data], Data]) -> Self:
+        return replace(self, batches=lambda *how: map(change, self.batches(*how)), kept=change(self.kept))
+
+    def having(self, name: str, compute: Callable[[Data], np.ndarray]) -> Self:
+        """The same rows with one more column, computed from each batch. Its column "row" numbers the rows."""
+        return self._changed(lambda data: data._replace(columns=data.columns | {name: compute(data)}))
+
+    def without_columns(self) -> Self:
+        other = self._changed(lambda data: data._replace(matrix=Matrix(data.matrix.n_rows)))
+        return replace(other, layout=replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True))
+
+
+def _at_least_one(batches: Iterator[Data], empty: Data) -> Iterator[Data]:
+    """A process with no rows must still add its zeros to the others' sums."""
+    yield next(batches, empty)
+    yield from batches

@@ -1,0 +1,262 @@
+"""The numbers behind `Fit`, `Fits` and `Sweep`. Every array has a leading axis of fits."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import numpy as np
+
+from jaxglm.errors import ConvergenceWarning, listing, unknown, warn
+from jaxglm.families import Likelihood
+from jaxglm.fitting.monitor import Arrays
+from jaxglm.fitting.problem import Points, Problem
+from jaxglm.inputs.schema import Schema, Table, check_clusters, resolve
+from jaxglm.results.training import Training
+from jaxglm.solvers.start import identify
+from jaxglm.solvers.status import Status
+
+KINDS = ("model", "HC0", "HC1", "HC2", "HC3", "cluster")
+
+
+def _frozen(values: Any) -> np.ndarray:
+    array = np.asarray(values)
+    array.flags.writeable = False
+    return array
+
+
+@dataclass(frozen=True)
+class Record:
+    """`values` holds what fitting found, and gains each costly statistic when it is first computed."""
+
+    schema: Schema
+    likelihood: Likelihood
+    values: Arrays
+    estimated: tuple[str, ...] = ()  # the family parameters that were estimated
+    device: str = "cpu"
+    training: Training | None = field(default=None, repr=False)
+
+    @classmethod
+    def of(
+        cls, problem: Problem, points: Points, results: Arrays, table: Table | None, frame: Any, estimated: list[str]
+    ) -> Self:
+        shape, likelihood, terms = (points.size, -1, problem.classes), problem.likelihood, problem.terms
+        unpenalised = ((terms.factor == 0) | (points.alpha[:, None] == 0))[..., None]
+        coef, aliased = results["coef"].reshape(shape), results["aliased"].reshape(shape)
+        if likelihood.shape and terms.lower is None:
+            coef = identify(coef, results["flat"], unpenalised)
+            aliased = aliased | (aliased.sum(axis=2, keepdims=True) >= problem.classes - 1) & results["flat"].any()
+        user = problem.basis(points).to_user(coef.astype(float))
+        if likelihood.shape and problem.schema.intercept and terms.lower is None:
+            user = identify(user, results["flat"], unpenalised)
+        shrunk = ~unpenalised.all(axis=(1, 2))
+        if terms.lower is not None:
+            shrunk |= ((user <= terms.lower[:, None]) | (user >= terms.upper[:, None])).any(axis=(1, 2))
+        arrays = (array.reshape(points.size, -1) for array in (coef, aliased, results["flat"]))
+        training = Training(
+            problem, points, *arrays, results["weight"], frame, table and table.kept, table and table.n_given
+        )
+        deviance, objective = 2.0 * results["loss"].astype(float), results["value"].astype(float)
+        if not likelihood.loss_is_deviance:
+            exact = training.measures("deviance")["deviance"]
+            objective, deviance = objective + np.nan_to_num(exact - deviance) / (2 * results["weight"]), exact
+        n_obs = np.asarray(problem.n_obs)
+        values = {
+            "coef": np.where(aliased, np.nan, user).reshape(points.size, -1, *likelihood.shape),
+            "status": results["status"],
+            "n_iter": results["n_iter"],
+            "history": results["history"],
+            "objective": objective,
+            "deviance": np.maximum(deviance, 0),
+            "n_obs": n_obs[points.member] if n_obs.ndim else np.full(points.size, n_obs),
+            "rank": (~training.held).sum(axis=1) if likelihood.shape else problem.size - aliased.sum(axis=(1, 2)),
+            "shrunk": shrunk,
+            "alpha": points.alpha,
+            "l1_ratio": points.l1_ratio,
+        } | {f"params.{name}": values for name, values in points.params.items()}
+        device = problem.source.layout.devices.describe()
+        return cls(
+            problem.schema, likelihood, {k: _frozen(v) for k, v in values.items()}, tuple(estimated), device, training
+        )
+
+    def __len__(self) -> int:
+        return len(self.values["status"])
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle, like a saved file, leaves the training rows behind."""
+        return vars(self) | {"training": None}
+
+    def take(self, index: Any) -> Self:
+        values = {key: _frozen(array[index]) for key, array in self.values.items()}
+        return replace(self, values=values, training=self.training and self.training.take(index))
+
+    @property
+    def params(self) -> Arrays:
+        """The family parameters that are held fit by fit."""
+        return {key.removeprefix("params."): array for key, array in self.values.items() if key.startswith("params.")}
+
+    @property
+    def converged(self) -> np.ndarray:
+        return self.values["status"] == Status.CONVERGED.code
+
+    @property
+    def textbook(self) -> np.ndarray:
+        """Which fits the usual errors and p-values hold for."""
+        return self.converged & ~self.values["shrunk"]
+
+    def rows(self, purpose: str) -> Training:
+        if self.training is None:
+            raise ValueError(f"{purpose} needs the training rows, which a saved model does not keep. Fit it again.")
+        return self.training
+
+    def _once(self, key: str, purpose: str, compute: Callable[[Training], Any]) -> np.ndarray:
+        if key not in self.values:
+            self.values[key] = _frozen(compute(self.rows(purpose)))
+        return self.values[key]
+
+    @property
+    def null_deviance(self) -> np.ndarray:
+        return self._once("null_deviance", "The null deviance", Training.null_deviance)
+
+    @property
+    def df_model(self) -> np.ndarray:
+        if not self.values["shrunk"].any():
+            return self.values["rank"]
+        return self._once("df_model", "The effective number of coefficients", Training.effective_rank)
+
+    @property
+    def df_resid(self) -> np.ndarray:
+        return self.values["n_obs"] - self.df_model
+
+    @property
+    def estimates_dispersion(self) -> bool:
+        return self.likelihood.family.parts.dispersion is None
+
+    @property
+    def dispersion(self) -> np.ndarray:
+        if not self.estimates_dispersion:
+            return np.full(len(self), self.likelihood.family.parts.dispersion, float)
+        pearson = self.values["deviance"]
+        if not self.likelihood.quadratic:
+            pearson = self._once("pearson", "The dispersion", lambda rows: rows.measures("pearson")["pearson"])
+        return pearson / np.where(self.df_resid > 0, self.df_resid, np.nan)
+
+    @property
+    def loglik(self) -> np.ndarray:
+        def compute(rows: Training) -> np.ndarray:
+            parts, dispersion = self.likelihood.family.parts, None
+            if self.estimates_dispersion and not parts.pearson_in_likelihood:
+                dispersion = self.values["deviance"] / (
+                    self.values["n_obs"] if parts.weights_scale_dispersion else rows.weight
+                )
+            return rows.measures("loglik", dispersion=self.dispersion if dispersion is None else dispersion)["loglik"]
+
+        if not self.likelihood.has_density:
+            return np.full(len(self), np.nan)
+        return self._once("loglik", "The log-likelihood", compute)
+
+    @property
+    def n_parameters(self) -> np.ndarray:
+        return self.df_model + self.estimates_dispersion + len(self.estimated)
+
+    def resolve_kind(self, kind: str | None, clusters: Any) -> str:
+        if kind is None:
+            return "cluster" if clusters is not None or "clusters" in self.schema.given else "model"
+        if (found := {name.lower(): name for name in KINDS}.get(str(kind).lower())) is None:
+            raise unknown("kind of standard error", kind, KINDS)
+        if clusters is not None and found != "cluster":
+            raise ValueError(f'clusters is used only by kind="cluster", not by kind={kind!r}.')
+        if found == "cluster" and clusters is None and "clusters" not in self.schema.given:
+            raise ValueError('kind="cluster" needs clusters: a label for each row, or the name of a column.')
+        if found in ("HC2", "HC3") and self.likelihood.shape:
+            raise ValueError(f"{found} is defined for a scalar linear predictor. Use HC0 or HC1.")
+        return found
+
+    def clustered(self, clusters: Any) -> Training:
+        """The training rows, with these clusters in place of any that they had."""
+        rows = self.rows("Cluster errors")
+        if clusters is None:
+            return rows
+        if rows.n_given is None:
+            return rows.with_clusters(np.zeros(1))
+        already_aligned = rows.kept is not None and not isinstance(clusters, str) and len(clusters) == len(rows.kept)
+        codes = resolve(rows.frame, {"clusters": clusters}, len(clusters) if already_aligned else rows.n_given)[
+            "clusters"
+        ]
+        codes = codes if rows.kept is None or already_aligned else codes[rows.kept]
+        check_clusters(codes, rows.kept)
+        return rows.with_clusters(codes)
+
+    def covariance(self, kind: str | None, clusters: Any, diagonal: bool = False) -> np.ndarray:
+        """R with RᵀR each fit's covariance, or with `diagonal` the standard errors. NaN where there are none."""
+        kind = self.resolve_kind(kind, clusters)
+        self._require_textbook()
+        if diagonal and (len(self) == 1 or (f"root.{kind}" in self.values and clusters is None)):
+            return np.where(self._aliased, np.nan, np.linalg.norm(self.covariance(kind, clusters), axis=1))
+
+        def compute(rows: Training) -> np.ndarray:
+            def root(some: Training) -> Arrays:
+                found = some.covariance_root(kind, some.problem.n_clusters)
+                return {"root": np.sqrt(np.einsum("lij,lij->lj", found, found)) if diagonal else found}
+
+            n, factor = self.values["n_obs"], self.dispersion if kind == "model" else np.ones(len(self))
+            factor = n / np.where(self.df_resid > 0, self.df_resid, np.nan) if kind == "HC1" else factor
+            found = rows.by_group(root, 8 * rows.problem.size**2)["root"]
+            found = (found.T * np.sqrt(np.where(self.textbook, factor, np.nan))).T
+            return np.where(self._aliased, np.nan, found) if diagonal else found
+
+        if clusters is not None:
+            return compute(self.clustered(clusters))
+        return self._once(f"{'errors' if diagonal else 'root'}.{kind}", f"The {kind} covariance", compute)
+
+    @property
+    def _aliased(self) -> np.ndarray:
+        return np.isnan(self.values["coef"]).reshape(len(self), -1)
+
+    def _require_textbook(self) -> None:
+        if self.values["shrunk"].all():
+            raise ValueError(
+                "A penalised or bounded fit has no textbook standard errors: its estimates are biased by design. "
+                "Use bootstrap(), or refit without the penalty."
+            )
+        if len(self) == 1 and not self.converged[0]:
+            status = Status.from_code(self.values["status"][0])
+            advice = status.advice or "it stopped short of the optimum."
+            raise ValueError(
+                f"This fit has not converged ({status}), so it has no textbook standard errors: {advice} "
+                "Refit to convergence, as solver='auto' does, or use bootstrap()."
+            )
+
+    def warn(self, results: Arrays, noun: str = "fits") -> None:
+        """At most one warning, for whatever went wrong in any of the fits."""
+        codes, notes, category = results["status"], [], UserWarning
+        for code in np.unique(codes) if codes.any() else ():
+            status, lanes = Status.from_code(code), np.flatnonzero(codes == code)
+            if status.advice is not None:
+                which = (
+                    "The fit did not converge"
+                    if len(codes) == 1
+                    else f"{len(lanes)} of {len(codes)} {noun} (numbers {listing(lanes, 5).replace(chr(39), '')}) did not converge"
+                )
+                notes.append(f"{which}: {status.advice}{self._culprits(status, results, lanes[0])}")
+                category = ConvergenceWarning
+        if (edge := results.get("edge", np.False_)).any():
+            which = "" if len(codes) == 1 else f"In {edge.sum()} of {len(codes)} {noun}: "
+            poisson = self.likelihood.family.name == "negative_binomial"
+            notes.append(
+                f"{which}theta is infinite: the counts show no more dispersion than Poisson counts, so this is the Poisson fit."
+                if poisson
+                else f"{which}the estimate of {listing(self.estimated)} ran to the edge of its range. Try another family."
+            )
+            category = ConvergenceWarning
+        if notes:
+            warn("\n".join(notes), category)
+
+    def _culprits(self, status: Status, results: Arrays, lane: int) -> str:
+        """The columns that run off, or that float32 could not tell from others."""
+        if status not in (Status.SEPARATION, Status.IMPRECISE, Status.BOUNDARY):
+            return ""
+        moving = results["aliased" if status == Status.IMPRECISE else "step"][lane]
+        size = np.abs(1.0 * moving).reshape(len(self.schema.names), -1).max(axis=1)
+        first = int(self.schema.intercept and (size[1:] > 1e-3 * size.max()).any())
+        order = first + np.argsort(-size[first:], kind="stable")
+        return f" Columns concerned: {listing(self.schema.names[k] for k in order if size[k] >= 1e-3 * size.max())}."

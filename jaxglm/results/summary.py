@@ -1,0 +1,115 @@
+"""A fit's summary, as text and as HTML."""
+
+import contextlib
+import html
+from typing import Any
+
+import numpy as np
+
+from jaxglm.results import inference
+from jaxglm.results.record import Record
+from jaxglm.solvers.status import Status
+
+_STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
+
+
+class Summary(str):
+    """Text that shows as itself at a prompt and in a notebook."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return f"<pre>{html.escape(self)}</pre>"
+
+
+def _number(value: float, digits: int = 6) -> str:
+    return "NA" if np.isnan(value) else f"{value:.{digits}g}"
+
+
+def _column(values: np.ndarray) -> list[str]:
+    """With one number of decimals, so that the points line up, unless the sizes differ too much for that."""
+    sizes = np.abs(values[np.isfinite(values) & (values != 0)])
+    if len(sizes) and (sizes.min() < 1e-4 or sizes.max() >= 1e7):
+        return ["NA" if np.isnan(value) else f"{value:.4e}" if value else "0" for value in values]
+    decimals = max(3 - int(np.floor(np.log10(sizes.min()))), 2) if len(sizes) else 0
+    return ["NA" if np.isnan(value) else f"{value:.{decimals}f}" for value in values]
+
+
+def _p_value(p: float) -> str:
+    return "NA" if np.isnan(p) else "<2e-16" if p < 2e-16 else f"{p:.1e}" if p < 1e-4 else f"{p:.4f}"
+
+
+def _coefficients(record: Record, table: dict[str, np.ndarray]) -> list[str]:
+    labels = [
+        label if isinstance(label, str) else f"{label[1]}: {label[0]}" for label in inference.coefficient_labels(record)
+    ]
+    order = np.arange(len(labels)).reshape(len(record.schema.names), -1).T
+    order = np.concatenate(
+        [k for k in order if len(order) == 1 or np.nan_to_num(table["coef"][k]).any()] or list(order)
+    )
+    table = {key: values[order] for key, values in table.items()}
+    columns = [["", *(labels[k] for k in order)], ["Estimate", *_column(table["coef"])]]
+    stars = [""] * (len(order) + 1)
+    if "std_error" in table:
+        letter = "t" if record.estimates_dispersion else "z"
+        columns.append(["Std. error", *_column(table["std_error"])])
+        columns.append(
+            [f"{letter} value", *("NA" if np.isnan(value) else f"{value:.2f}" for value in table["statistic"])]
+        )
+        columns.append([f"Pr(>|{letter}|)", *map(_p_value, table["p_value"])])
+        stars[1:] = (next((mark for limit, mark in _STARS if p < limit), "") for p in table["p_value"])
+    widths = [max(map(len, column)) for column in columns]
+    padded = [
+        [cell.rjust(w) if k else cell.ljust(w) for cell in column]
+        for k, (column, w) in enumerate(zip(columns, widths, strict=True))
+    ]
+    lines = ["  ".join(cells).rstrip() for cells in zip(*padded, stars, strict=True)]
+    return lines + (["---", "Significance: *** 0.001, ** 0.01, * 0.05, . 0.1"] if any(stars) else [])
+
+
+def _statistics(record: Record) -> list[str]:
+    values, lines = record.values, []
+    df_null = values["n_obs"][0] - record.schema.intercept * max(int(np.prod(record.likelihood.shape)) - 1, 1)
+    with contextlib.suppress(ValueError):  # a loaded point of a sweep, or a vast penalised fit, lacks some of these
+        lines.append(f"    Null deviance: {_number(record.null_deviance[0], 7)} on {df_null:.10g} degrees of freedom")
+    lines.append(f"Residual deviance: {_number(values['deviance'][0], 7)}")
+    with contextlib.suppress(ValueError):
+        lines[-1] += f" on {round(record.df_resid[0], 2):.10g} degrees of freedom"
+        lines.append(
+            f"Dispersion: {_number(record.dispersion[0])} ({'estimated' if record.estimates_dispersion else 'fixed'})"
+        )
+        if np.isfinite(loglik := record.loglik[0]):
+            lines.append(
+                f"Log-likelihood: {_number(loglik, 7)}    AIC: {_number(2 * (record.n_parameters[0] - loglik), 7)}"
+            )
+    return lines
+
+
+def summarise(record: Record, kind: str | None, clusters: Any) -> Summary:
+    values, family, kind = record.values, record.likelihood.family, record.resolve_kind(kind, clusters)
+    params = dict(family.params) | {name: values[0] for name, values in record.params.items()}
+    described = "".join(
+        f", {name} = {_number(value) if np.ndim(value) == 0 else value}{' (estimated)' * (name in record.estimated)}"
+        for name, value in params.items()
+    )
+    status, table = Status.from_code(values["status"][0]), inference.columns(record, kind, clusters, 0.95, False)
+    lines = [f"Formula: {record.schema.formula}"] if record.schema.formula else []
+    lines += [
+        f"Family: {family.name}, {record.likelihood.link_name} link{described}",
+        f"Observations: {values['n_obs'][0]:,}",
+    ]
+    if values["alpha"][0]:
+        lines.append(f"Penalty: alpha = {values['alpha'][0]:g}, l1_ratio = {values['l1_ratio'][0]:g}")
+    aliased = np.isnan(values["coef"][0]).reshape(len(record.schema.names), -1).any(axis=1).sum()
+    notes = [f"{aliased} aliased with earlier columns"] * bool(aliased) + [f"{kind} standard errors"] * (
+        kind != "model" and "std_error" in table
+    )
+    lines += ["", f"Coefficients{' (' + '; '.join(notes) + ')' if notes else ''}:"]
+    lines += _coefficients(record, {key: column[0] for key, column in table.items()})
+    if not record.textbook[0]:
+        lines.append(
+            f"No standard errors: the fit {'is penalised or bounded' if values['shrunk'][0] else 'has not converged'}."
+        )
+    lines += ["", *_statistics(record), f"Status: {status} after {values['n_iter'][0]} iterations, on {record.device}"]
+    return Summary("\n".join(lines + ([f"Warning: {status.advice}"] if status.advice else [])))

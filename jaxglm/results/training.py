@@ -1,0 +1,172 @@
+"""Statistics that need the training rows, for a batch of fits at once."""
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import jax
+import numpy as np
+
+from jaxglm.fitting.batch import solve_points
+from jaxglm.fitting.descent import null_of
+from jaxglm.fitting.monitor import Arrays
+from jaxglm.fitting.plan import LARGEST_MATRIX
+from jaxglm.fitting.problem import Members, Points, Problem, Task
+from jaxglm.inputs.options import Options
+from jaxglm.inputs.penalties import PenaltyTerms
+from jaxglm.objective import statistics
+from jaxglm.objective.lanes import over_lanes
+from jaxglm.objective.sources import Memory
+from jaxglm.penalty import Penalty
+from jaxglm.solvers.curvature import Factor, factorize
+from jaxglm.solvers.start import pinned
+
+CLUSTER_NUMBERS = 2**24  # the most cluster scores held at once
+
+
+@jax.jit
+def _factorize(matrix: Any, held: Any) -> Factor:
+    return over_lanes(lambda matrix, held: factorize(matrix, held, False, ridge=1.0), len(held), matrix, held)
+
+
+@jax.jit
+def _effective(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
+    def one(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
+        curvature = jax.numpy.diag(penalty.ridge) + jax.jacfwd(penalty.kink_gradient)(coef)
+        root = factorize(gram + curvature, held | ~penalty.free(coef), penalty.ridge == 0).root
+        return ((root @ gram) * root).sum()
+
+    return over_lanes(one, len(coef), gram, penalty, coef, held)
+
+
+@dataclass(frozen=True)
+class Training:
+    """Fits with their data. Coefficients are in the design's coordinates, which keep the digits that inference needs."""
+
+    problem: Problem
+    points: Points
+    coef: np.ndarray
+    aliased: np.ndarray
+    flat: np.ndarray
+    weight: np.ndarray
+    frame: Any = None  # a formula's frame, in which clusters may be named later
+    kept: np.ndarray | None = None
+    n_given: int | None = None
+
+    def take(self, index: Any) -> Self:
+        arrays = {name: getattr(self, name)[index] for name in ("coef", "aliased", "flat", "weight")}
+        return replace(self, points=self.points.take(index), **arrays)
+
+    @functools.cached_property
+    def task(self) -> Task:
+        return self.problem.task(self.points)
+
+    def by_group(self, function: Callable[..., Arrays], numbers: float, *per_lane: np.ndarray) -> Arrays:
+        """Apply a function to as many fits at a time as memory allows, if each needs this many numbers."""
+        problem, count = self.problem, self.points.size
+        with jax.enable_x64(True):
+            problem.source.check_unchanged()
+            width = problem.width(count, numbers)
+            return problem.in_groups(lambda at: function(self.take(at), *(a[at] for a in per_lane)), count, width)
+
+    def measures(self, *names: str, dispersion: np.ndarray | None = None, **how: Any) -> Arrays:
+        def total(some: Training, dispersion: np.ndarray) -> Arrays:
+            return some.task.total(statistics.measures, some.coef, dispersion, names=names, **how)
+
+        dispersion = np.ones(self.points.size) if dispersion is None else dispersion
+        return self.by_group(total, 4 * self.problem.size, dispersion.astype(self.problem.dtype))
+
+    def rows(self, kind: str) -> np.ndarray:
+        """A value of `statistics.row_values` for each fit and training row."""
+
+        def each(some: Training) -> Arrays:
+            root = [some.inverse_root()] if kind == "leverage" else []
+            return {"values": some.task.each(statistics.row_values, some.coef, *root, kind=kind)}
+
+        return self.by_group(each, self.problem.source.n_rows * self.problem.classes)["values"]
+
+    def null_deviance(self) -> np.ndarray:
+        """Of the intercept alone, refitted if there is an offset; or of the offset alone."""
+        problem = self.problem
+        members = problem.members and Members(problem.members.columns)
+        source, terms = problem.source.without_columns(), PenaltyTerms(np.zeros(1))
+        null = replace(problem, source=source, terms=terms, options=Options(), members=members, known_moments={})
+        points = self.points._replace(alpha=0 * self.points.alpha)
+        fits = replace(self, problem=null, points=points, coef=np.zeros((points.size, null.size), problem.dtype))
+        if problem.schema.intercept and "offset" in problem.schema.given:
+            with jax.enable_x64(True):
+                fits = replace(fits, coef=solve_points(null, points, np.full_like(fits.coef, np.nan))["coef"])
+        elif problem.schema.intercept:
+            fits = replace(fits, coef=fits.by_group(lambda some: {"coef": null_of(some.task, 1).coef}, 8)["coef"])
+        return fits.measures("deviance")["deviance"]
+
+    @property
+    def held(self) -> np.ndarray:
+        """The coefficients that are not estimated: aliased ones, and the reference class."""
+        free = (self.problem.terms.factor == 0) | (self.points.alpha[:, None] == 0)
+        return self.aliased | pinned(self.flat, np.repeat(free, self.problem.classes, axis=1))
+
+    def _information(self) -> np.ndarray:
+        if (size := self.problem.size) > LARGEST_MATRIX:
+            raise ValueError(
+                f"This statistic needs a {size} × {size} matrix, and the limit is {LARGEST_MATRIX}. Use the bootstrap."
+            )
+        return self.task.total(statistics.information, self.coef)["gram"]
+
+    def effective_rank(self) -> np.ndarray:
+        """The trace of the hat matrix on the active set: the rank, less what the penalty shrinks away."""
+
+        def trace(some: Training) -> Arrays:
+            penalty = some.problem.penalty(some.points)
+            if not penalty.ridge.any() and penalty.groups is None:
+                free = jax.vmap(Penalty.free)(penalty, some.coef)
+                return {"rank": (np.asarray(free) & ~some.held).sum(axis=1).astype(float)}
+            return {"rank": _effective(some._information() / some.weight[:, None, None], penalty, some.coef, some.held)}
+
+        return self.by_group(trace, 6 * self.problem.size**2)["rank"]
+
+    def inverse_root(self) -> np.ndarray:
+        """R with RᵀR the inverse of Fisher's information at unit dispersion."""
+        root, _, conditioning = map(np.asarray, _factorize(self._information(), self.held))
+        if ((conditioning > 0) & (conditioning < 1e10 * np.finfo(root.dtype).eps)).any():
+            # A second round on whitened rows restores the digits that squaring nearly collinear columns lost.
+            white = self.task.total(statistics.whitened_information, self.coef, root)
+            root = np.asarray(_factorize(white, self.held).root) @ root
+        return root
+
+    def covariance_root(self, kind: str, n_clusters: int = 0) -> np.ndarray:
+        """R with RᵀR the covariance of the user's coefficients, before any dispersion or small-sample factor."""
+        root = self.inverse_root()
+        if kind != "model":
+            if kind == "cluster":
+                meat = self._cluster_meat(root, n_clusters)
+            else:
+                power = {"HC2": 1, "HC3": 2}.get(kind, 0)
+                meat = (
+                    root @ np.asarray(self.task.total(statistics.meat, self.coef, root, power=power)["gram"]) @ root.mT
+                )
+            values, axes = np.linalg.eigh(np.nan_to_num(meat))
+            root = np.sqrt(np.maximum(values, 0))[..., None] * (axes.mT @ root)
+        basis = jax.tree.map(lambda values: values[..., None, :], self.problem.basis(self.points))
+        return basis.to_user(root.reshape(*root.shape[:2], -1, self.problem.classes)).reshape(root.shape)
+
+    def _cluster_meat(self, root: np.ndarray, n_clusters: int) -> np.ndarray:
+        """Whitened, and with the factor G/(G − 1)."""
+        count = min(1 << n_clusters.bit_length(), max(CLUSTER_NUMBERS // self.coef.size, 1))
+        meat, seen = np.zeros(root.shape), np.zeros(len(root))
+        for first in range(0, n_clusters, count):
+            sums = self.task.total(statistics.cluster_scores, self.coef, np.full(len(root), first), count=count)
+            white = np.asarray(sums["scores"]) @ root.mT
+            meat, seen = meat + white.mT @ white, seen + (np.asarray(sums["weight"]) > 0).sum(axis=1)
+        if (seen < 2).any():
+            raise ValueError("Cluster errors need at least two clusters, but all the rows are in one.")
+        return meat * (seen / (seen - 1))[:, None, None]
+
+    def with_clusters(self, codes: np.ndarray) -> Self:
+        source = self.problem.source
+        if not isinstance(source, Memory) or source.layout.devices.across_hosts:
+            raise ValueError("For files, and across hosts, give clusters= to the fit itself.")
+        with jax.enable_x64(True):
+            source = source.having("clusters", codes)
+        return replace(self, problem=replace(self.problem, source=source, n_clusters=int(codes.max()) + 1))
