@@ -1,0 +1,89 @@
+"""A config's plain values as the Python keywords: families, optimizers and schedules by name."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import optax
+
+from jaxglm.cli.configs import BATCH, FAMILY, FIT, SWEEP, Config
+from jaxglm.errors import unknown
+from jaxglm.families import Family, as_family, as_link
+from jaxglm.inputs.grid import expand
+from jaxglm.inputs.options import SECOND_ORDER, Options
+from jaxglm.solvers.optimizers import as_builder, hyperparameters
+
+SCHEDULES = {
+    name.removesuffix("_schedule"): function
+    for name, function in vars(optax.schedules).items()
+    if inspect.isfunction(function) and not name.startswith("inject")
+}
+
+
+class Schedule:
+    """An optax schedule from a table, which shows as that table's contents in a sweep's results."""
+
+    def __init__(self, schedule: Any, **arguments: Any) -> None:
+        name = str(schedule).removesuffix("_schedule")
+        if name not in SCHEDULES:
+            raise unknown("schedule", schedule, SCHEDULES)
+        taken = inspect.signature(SCHEDULES[name]).parameters
+        for key in arguments.keys() - taken.keys():
+            raise unknown(f"argument of {name}:", key, taken)
+        self._function: Callable = SCHEDULES[name](**arguments)
+        self._text = f"{name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
+
+    def __call__(self, step: Any) -> Any:
+        return self._function(step)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def _built(value: Any) -> Any:
+    """The value with each table that has a `schedule` made into one."""
+    if isinstance(value, list):
+        return list(map(_built, value))
+    if not isinstance(value, dict):
+        return value
+    # TOML's keys are text, but a piecewise schedule's are steps.
+    table: dict[Any, Any] = {int(key) if key.isdecimal() else key: _built(item) for key, item in value.items()}
+    return Schedule(**table) if "schedule" in table else table
+
+
+def _family(config: Config) -> Family:
+    family, params = as_family(config["family"]), {key: config[key] for key in FAMILY if key in config}
+    for key in params.keys() - family.params.keys():
+        raise ValueError(f"The {family.name} family has no {key}. Leave it out, or choose another family.")
+    return type(family)(**params)
+
+
+def _solver(name: str, arguments: dict[str, Any]) -> Any:
+    if name.lower() in SECOND_ORDER:
+        if arguments:
+            raise ValueError(f"solver_args are for optax solvers such as 'adamw', not for solver={name!r}.")
+        return name
+    builder = as_builder(name)
+    taken = [key for key in hyperparameters(builder) if key != "learning_rate"]
+    for key in arguments.keys() - set(taken):
+        raise unknown(f"key in solver_args for {name}:", key, taken)
+    # It keeps the builder's identity, and so the default learning rate that the bare name gets.
+    return functools.wraps(builder)(functools.partial(builder, **arguments)) if arguments else name
+
+
+def keywords(config: Config, trust: bool) -> dict[str, Any]:
+    """The keywords for the verb, checked as far as they can be without the data."""
+    shared: dict[str, Any] = {key: config[key] for key in FIT if key in config} | {
+        "family": _family(config),
+        "solver": _solver(config["solver"], _built(config.get("solver_args", {}))),
+        "learning_rate": _built(config.get("learning_rate")),
+        "trust": trust,
+        "context": {},
+    }
+    options, own = Options.of(shared), {key: _built(config[key]) for key in (*SWEEP, *BATCH) if key in config}
+    if "grid" in own:
+        expand(own["grid"], options, options.family)
+    if options.link is not None and options.link.lower() not in ("canonical", "softmax"):
+        as_link(options.link)
+    return shared | own

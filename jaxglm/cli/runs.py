@@ -1,0 +1,98 @@
+"""Where results go: a run's folder and its files, without overwriting another run or an input."""
+
+import itertools
+import platform
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+
+import pandas as pd
+import tomli_w
+
+from jaxglm import Fit, Fits, Sweep
+from jaxglm.atomic import atomic_path
+from jaxglm.cli.configs import PROVENANCE, Config
+from jaxglm.cli.console import note
+from jaxglm.cli.jobs import Outcome
+from jaxglm.tables.files import write_table
+
+PACKAGES = ("jaxglm", "jax", "jaxlib", "optax", "numpy", "scipy", "pandas", "formulaic", "duckdb", "pyarrow")
+
+
+def check_target(out: Path, inputs: Iterable[Path]) -> None:
+    """Refuse an output file now, and not after the work."""
+    out = out.expanduser()
+    if out.exists() and any(out.samefile(path.expanduser()) for path in inputs):
+        raise ValueError(f"--out '{out}' is one of the inputs, which it would overwrite. Choose another name.")
+    if out.is_dir() or not out.parent.is_dir():
+        raise ValueError(f"--out must name a file in a folder that exists, not '{out}'.")
+
+
+def _numbered(name: str) -> Path:
+    Path("runs").mkdir(exist_ok=True)
+    for number in itertools.count(1):
+        folder = Path("runs", f"{name}-{number:03}")
+        with suppress(FileExistsError):  # creating is the test, so two runs at once get different folders
+            folder.mkdir()
+            break
+    return folder
+
+
+def _taken(folder: Path) -> ValueError:
+    return ValueError(f"'{folder}' is not empty, and a run never overwrites. Give --out a new folder, or leave it out.")
+
+
+@contextmanager
+def reserved(out: Path | None, name: str, checkpoint: str | None) -> Iterator[Path]:
+    """A folder that holds at most the checkpoint. Nothing is added until the fit ends, so a stopped run can resume."""
+    is_new = out is None or not out.expanduser().exists()
+    folder = _numbered(name) if out is None else out.expanduser()
+    folder.mkdir(parents=True, exist_ok=True)
+    if any(checkpoint is None or entry.resolve() != Path(checkpoint).resolve() for entry in folder.iterdir()):
+        raise _taken(folder)
+    try:
+        yield folder
+    finally:
+        if is_new and not any(folder.iterdir()):
+            folder.rmdir()
+
+
+def write(folder: Path, config: Config, outcome: Outcome) -> None:
+    result, versions = outcome.result, {name: version(name) for name in PACKAGES}
+    provenance = {"device": outcome.device, "python": platform.python_version(), **versions}
+    try:
+        with open(folder / "config.toml", "xb") as file:  # another run may have been given the same --out meanwhile
+            tomli_w.dump(config | {PROVENANCE: provenance}, file)
+    except FileExistsError:
+        raise _taken(folder) from None
+
+    try:
+        if isinstance(result, Sweep):
+            _write_table(result.table(), folder / "table.csv")
+        if outcome.model is not None:
+            name = "best.csv" if isinstance(result, Sweep) else "table.csv"
+            _write_table(outcome.model.table(outcome.errors), folder / name)
+    finally:  # after the tables, so that it holds their kind of errors; and even without them, for the fit was costly
+        result.save(folder / "model.npz")
+    if not isinstance(result, Fits):
+        _write_plots(result, folder)
+
+
+def _write_table(table: pd.DataFrame, path: Path) -> None:
+    table = table.reset_index()
+    write_table(table.astype({name: str for name in table if table[name].dtype == object}), path)
+
+
+def _write_plots(result: Fit | Sweep, folder: Path) -> None:
+    if find_spec("matplotlib") is None:
+        return note("Note", "No plots were drawn. For them, install matplotlib: pip install 'jaxglm[plot]'")
+    from jaxglm import plots
+
+    for kind in plots.kinds(result):
+        try:
+            with atomic_path(folder / f"{kind}.png") as path:
+                result.plot(kind).savefig(path)
+        except ValueError as error:
+            note("Warning", f"The {kind} plot was not drawn: {error}")
