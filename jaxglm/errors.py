@@ -32,3 +32,8 @@ def unknown(what: str, name: object, choices: Iterable[object]) -> ValueError:
     nearest = difflib.get_close_matches(str(name), known, n=1)
     hint = f" Did you mean {nearest[0]!r}?" if nearest else ""
     return ValueError(f"Unknown {what} {name!r}.{hint} Choose from {listing(known, 30)}.")
+
+
+def missing_extra(what: str, package: str, extra: str) -> ImportError:
+    """The error for an optional dependency that is not installed."""
+    return ImportError(f'{what} needs {package}. In the jaxglm checkout, run: pip install ".[{extra}]"')
