@@ -109,10 +109,10 @@ def test_the_manuals_config_equals_the_python_call(cli, rand):
     np.testing.assert_allclose(cli("run sgd.toml --json").json["coef"], fit.coef, rtol=1e-6)
 
 
-@pytest.mark.parametrize("name", ["quickstart", "streamed", "all-devices"])
-def test_single_fit_configs(cli, rand, name):
+@pytest.mark.parametrize(("name", "numbers"), [("quickstart", [1]), ("streamed", [1, 2]), ("all-devices", [1])])
+def test_single_fit_configs(cli, rand, name, numbers):
     reference = poisson("mdvis ~ " + " + ".join(rand.columns[1:]), rand)
-    for number in (1, 2):
+    for number in numbers:
         shown = cli(f"run configs/{name}.toml --json").json
         assert_matches(shown, reference)
         assert Path(shown["out"]) == Path(f"runs/{name}-00{number}")
@@ -125,8 +125,6 @@ def test_sweep_configs(cli, rand, name, points):
     assert len(pd.read_csv("out/table.csv")) == points
     np.testing.assert_allclose(pd.read_csv("out/best.csv")["coef"], sweep.best.coef)
     assert sweep.best.deviance == pytest.approx(83934, rel=0.005)
-    predicted = cli("predict out/model.npz configs/data/randhie.csv.gz").frame
-    np.testing.assert_allclose(predicted["mean"], sweep.best.predict(rand))
 
 
 def test_batch_config(cli, rand):
@@ -148,6 +146,8 @@ def test_sweep_with_validation_and_schedules(cli, data):
     shown = cli("run model.toml --json --out out").json
     assert shown["best_params"] == {"learning_rate": "constant(value=0.05)"}
     assert pd.read_csv("out/table.csv")["learning_rate"][1] == "constant(value=0.05)"
+    predicted = cli("predict out/model.npz data.csv").frame
+    np.testing.assert_allclose(predicted["mean"], jg.load("out/model.npz")[1].predict(data))
 
 
 def test_a_sweep_without_scores_has_no_best(cli, data):

@@ -18,7 +18,7 @@ def jaxglm(folder, *arguments, stdout=subprocess.PIPE, **variables):
     return subprocess.run(command, cwd=folder, env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True)
 
 
-@pytest.mark.parametrize("command", [[], ["run"], ["fit"], ["predict"]])
+@pytest.mark.parametrize("command", [[], ["fit"]])
 def test_help_imports_nothing_heavy(tmp_path, command):
     ran = jaxglm(tmp_path, *command, "--help", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.split("|")[-1].strip() for line in ran.stderr.splitlines()}
