@@ -49,6 +49,7 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]], title: str | None = Non
         handles, labels = zip(*entries, strict=True)
         box = ax.legend(handles, ["."] * len(labels), title=title, loc="upper left", bbox_to_anchor=(1.01, 1))
         box.set(frame_on=False, alignment="left")
+        box.get_title().set_parse_math(False)
         for text, label in zip(box.get_texts(), labels, strict=True):
             text.set(text=label, parse_math=False, fontsize="small")
 

@@ -54,7 +54,8 @@ def coefficients(
         y = np.arange(len(rows)) + 0.7 * (place - (len(classes) - 1) / 2) / len(classes)
         if "lower" in table:
             axes.hlines(y, scale(table["lower"][rows, k]), scale(table["upper"][rows, k]), color=colour)
-        entries.append((*axes.plot(scale(table["coef"][rows, k]), y, "o", color=colour, markersize=4), label))
+        (dots,) = axes.plot(scale(table["coef"][rows, k]), y, "o", color=colour, markersize=4)
+        entries.append((dots, label))
     labels = [canvas.shown(names[j]) + " (aliased)" * bool(np.isnan(table["coef"][j]).all()) for j in rows]
     axes.set_yticks(range(len(rows)), labels, parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
@@ -69,7 +70,10 @@ def coefficients(
     title = "Coefficients" if len(rows) == count else f"The {len(rows)} largest of {count:,} coefficients"
     axes.set_title(title + ("" if fit.converged else f" ({fit.status})"))
     if record.likelihood.shape and len(entries) <= 20:
-        canvas.legend(axes, entries, "class")
+        against = record.schema.classes is not None and 0 not in classes
+        canvas.legend(
+            axes, entries, f"class against {canvas.shown(np.asarray(fit.classes)[0])}" if against else "class"
+        )
     return axes
 
 
@@ -89,11 +93,11 @@ def residuals(fit: Fit, *, ax: Any = None, max_points: int = 5000) -> Axes:
         ("mean", "response", "fitted mean, all classes") if by_class else ("link", "Pearson", "linear predictor")
     )
     x, gaps = fit.fitted(along)[live].ravel(), fit.residuals(kind.lower())[live].ravel()
-    axes = canvas.panels(ax, 2 if by_class else 3)
+    axes = canvas.panels(ax, 1 if by_class else 3)
 
     drawn = _some(gaps, max_points)
-    dots = dict(s=9, alpha=0.6 if len(drawn) < 500 else 0.25, linewidths=0, rasterized=True)
-    bins = np.searchsorted(np.quantile(x, np.linspace(0, 1, np.clip(len(x) // 15, 2, BINS) + 1)[1:-1]), x)
+    dots: dict[str, Any] = dict(s=9, alpha=0.6 if len(drawn) < 500 else 0.25, linewidths=0, rasterized=True)
+    bins = np.searchsorted(np.quantile(x, np.linspace(0, 1, np.clip(len(x) // 50, 2, BINS) + 1)[1:-1]), x)
     counts = np.bincount(bins)
 
     def binned(values: np.ndarray) -> np.ndarray:
@@ -140,7 +144,7 @@ def history(fit: Fit, *, ax: Any = None) -> Axes:
     curves = {"training objective": fit.history["objective"]}
     if "validation" in fit.history:
         curves["validation deviance / 2"] = fit.history["validation"] / 2
-    entries = [(draw_curve(axes, values), label) for label, values in curves.items()]
+    entries = [(draw_curve(axes, values, is_trained(fit._record)), label) for label, values in curves.items()]
     canvas.step_axis(axes, is_trained(fit._record))
     canvas.loss_axis(axes, "loss" if len(curves) > 1 else "objective", np.concatenate(list(curves.values())))
     canvas.legend(axes, entries if len(curves) > 1 else [])
@@ -148,8 +152,9 @@ def history(fit: Fit, *, ax: Any = None) -> Axes:
     return axes
 
 
-def draw_curve(axes: Axes, values: np.ndarray, **style: Any) -> Any:
-    return axes.plot(np.arange(1, len(values) + 1), values, marker="." if len(values) <= 30 else "", **style)[0]
+def draw_curve(axes: Axes, values: np.ndarray, trained: bool, **style: Any) -> Any:
+    """Epochs count from 1, whereas iteration 0 is the starting point."""
+    return axes.plot(np.arange(len(values)) + trained, values, marker="." if len(values) <= 30 else "", **style)[0]
 
 
 def is_trained(record: Record) -> bool:

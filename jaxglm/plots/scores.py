@@ -101,7 +101,7 @@ def _heatmap(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes
         axis.set_label_text(key, parse_math=False)
     entries = _mark_choices(axes, sweep, keys, x, y)
     if len(lost):
-        entries.append((*axes.plot(x[lost], y[lost], "x", color=canvas.FAILURE), f"diverged ({len(lost)})"))
+        entries.append((axes.plot(x[lost], y[lost], "x", color=canvas.FAILURE)[0], f"diverged ({len(lost)})"))
     canvas.legend(axes, entries)
     axes.set_title("Mean score")
     return axes

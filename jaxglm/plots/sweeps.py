@@ -107,7 +107,7 @@ def history(sweep: Sweep, *, ax: Any = None, top: int = 8) -> Axes:
     for k, points in enumerate(settings):
         style = dict(color=colours[k], zorder=3) if k in colours else dict(color="0.8", linewidth=0.7)
         for point in points:
-            handles[k] = draw_curve(axes, curves[point], **style)
+            handles[k] = draw_curve(axes, curves[point], is_trained(sweep._record), **style)
     entries = [(handles[k], described(sweep, keys, settings[k][0])) for k in named if keys]
     if broke.any():
         ends = [np.isfinite(curves[point]).sum() + 1 for point in np.flatnonzero(broke)]
