@@ -24,12 +24,6 @@ REFERENCES = {
 }
 
 
-@pytest.fixture
-def x64():
-    with jax.enable_x64(True):
-        yield
-
-
 def log_density(family, mean, y, dispersion=1.0, weight=1.0):
     likelihood = F.as_likelihood(family, None)
     z = likelihood.predictor(jnp.asarray(mean))

@@ -6,8 +6,8 @@ from typing import Any
 
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.parameters import unknown_parameters
-from jaxglm.fitting.prepare import Intake
 from jaxglm.fitting.problem import Points, Problem
+from jaxglm.inputs.intake import Intake
 from jaxglm.inputs.options import Options
 from jaxglm.results.record import Record
 from jaxglm.tables.frames import is_frame

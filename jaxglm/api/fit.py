@@ -6,12 +6,15 @@ from typing import Any
 import jax
 
 from jaxglm.api.call import options_for, record_of
-from jaxglm.fitting.prepare import prepare, read, running
+from jaxglm.fitting.checkpoint import running
+from jaxglm.fitting.prepare import prepare
 from jaxglm.fitting.problem import Points
 from jaxglm.fitting.run import fit_points
+from jaxglm.inputs.intake import read
 from jaxglm.results import storage
 from jaxglm.results.fit import Fit, Fits
 from jaxglm.results.sweep import Sweep
+from jaxglm.results.trouble import warn_of_trouble
 
 
 def fit(X: Any, y: Any = None, family: Any = "gaussian", **keywords: Any) -> Fit:
@@ -37,7 +40,7 @@ def fit(X: Any, y: Any = None, family: Any = "gaussian", **keywords: Any) -> Fit
         with running(problem, intake, verb="fit"):
             points, results = fit_points(problem, asked)
         record = record_of(problem, intake, asked, points, results, X, y)
-    record.warn(results)
+    warn_of_trouble(record, results)
     return Fit(record)
 
 

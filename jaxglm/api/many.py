@@ -7,16 +7,19 @@ import jax
 import numpy as np
 
 from jaxglm.api.call import options_for, record_of
-from jaxglm.design.basis import Basis
-from jaxglm.families import Family, as_family
-from jaxglm.fitting.prepare import prepare, read, running
+from jaxglm.design.basis import TYPICAL_ROWS, Basis
+from jaxglm.families import Family
+from jaxglm.fitting.checkpoint import running
+from jaxglm.fitting.prepare import prepare
 from jaxglm.fitting.problem import Members, Points
 from jaxglm.fitting.run import fit_points
 from jaxglm.inputs import arrays, streaming
+from jaxglm.inputs.intake import read
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.response import check_response
 from jaxglm.inputs.schema import Table
 from jaxglm.results.fit import Fits
+from jaxglm.results.trouble import warn_of_trouble
 from jaxglm.tables.frames import is_frame
 
 
@@ -36,46 +39,44 @@ def fit_many(
         responses, Y = Y, None
     if responses is None and candidates is None:
         raise ValueError("fit_many needs many of something: responses (the columns of Y), or candidates.")
-    own = {"y": responses, "column": candidates} | {
-        key: getattr(options, key) for key in ("weights", "offset") if np.ndim(getattr(options, key)) == 2
+    wide = {
+        key: value for key, value in options.per_row.items() if key in ("weights", "offset") and np.ndim(value) == 2
     }
-    own = {
-        key: frame[list(value)] if _names_columns(value, frame) else value
-        for key, value in own.items()
-        if value is not None
-    }
-    labels = next(
-        (np.array(list(map(str, own[key].columns))) for key in ("y", "column") if is_frame(own.get(key))), None
-    )
-    named = [name for value in (responses, candidates) if _names_columns(value, frame) for name in value]
-    X = X[[name for name in X.columns if name not in named]] if named and is_frame(X) else X
-    shared = replace(options, **dict.fromkeys(own.keys() & {"weights", "offset"}))
+    own: dict[str, Any] = {key: value for key, value in (("y", responses), ("column", candidates)) if value is not None}
+    reserved = [name for value in own.values() if _names_columns(value, frame) for name in value]
+    own = {key: frame[list(value)] if _names_columns(value, frame) else value for key, value in own.items()}
+    labels = [np.array(list(map(str, value.columns))) for value in own.values() if is_frame(value)]
+    unset: dict[str, Any] = dict.fromkeys(wide)
+    shared = replace(options, **unset)
 
     with jax.enable_x64(True):
-        intake = read(X, Y, shared, labelled=responses is None, streams=False)
-        assert intake.table is not None
-        own, count = _checked(own, intake.table, intake.family)
-        family, params = _per_model(as_family(intake.family), count)
-        intake = intake._replace(family=family, schema=replace(intake.schema, given=tuple(options.per_row)))
+        intake = read(X, Y, shared, many=True, labelled=responses is None, reserved=reserved)
+        table = intake.table
+        assert table is not None
+        own, count = _checked(own | wide, table, intake.family)
+        intake.family, params = _per_model(intake.family, count)
+        intake.schema = replace(intake.schema, given=tuple(options.per_row))
         problem = prepare(intake, shared, batch=True, own_column="column" in own)
         if problem.likelihood.shape and "offset" in own:
             raise ValueError("With a vector natural parameter, the models of fit_many share one offset of shape (n,).")
-        problem.members = _members(own, intake.table, options)
+        problem.members = _members(own, table, options)
         if "weights" in own:
-            repeats = intake.table.data.columns.get("repeats", np.ones(len(own["weights"]), int))
-            problem.n_obs = np.asarray(repeats @ (own["weights"] > 0))
-            if not problem.n_obs.all():
-                raise ValueError(
-                    f"All weights are zero in column {problem.n_obs.argmin()}, so there is nothing to fit."
-                )
+            problem.n_obs = _observations(own["weights"], table)
         asked = Points.of(options, count)._replace(params=params)
         with running(problem, intake, verb="fit_many", responses=own, parameters=params):
             points, results = fit_points(problem, asked)
         record = record_of(problem, intake, asked, points, results, X, Y)
-    if labels is not None:
-        record.values["label"] = labels
-    record.warn(results, "models")
+    if labels:
+        record.values["label"] = labels[0]
+    warn_of_trouble(record, results, "models")
     return Fits(record)
+
+
+def _observations(weights: Any, table: Table) -> np.ndarray:
+    counts = np.asarray(table.data.columns.get("repeats", np.ones(len(weights), int)) @ (weights > 0))
+    if not counts.all():
+        raise ValueError(f"All weights are zero in column {counts.argmin()}, so there is nothing to fit.")
+    return counts
 
 
 def _names_columns(value: Any, frame: Any) -> bool:
@@ -92,13 +93,8 @@ def _checked(own: dict[str, Any], table: Table, family: Family) -> tuple[dict[st
             raise ValueError(f"{title} must be (rows, models), with at least one model, but has shape {array.shape}.")
         arrays.check_length(array.shape[0], title, table.n_given)
         array = array if table.kept is None else array[table.kept]
-        checked[key] = (
-            array.toarray()
-            if arrays.is_sparse(array)
-            else array.copy(order="K")
-            if isinstance(array, np.ndarray)
-            else array
-        )
+        array = array.toarray() if arrays.is_sparse(array) else array
+        checked[key] = array.copy(order="K") if isinstance(array, np.ndarray) else array
     if (
         len(counts := {titles.get(key, key): array.shape[1] for key, array in checked.items()})
         and len(set(counts.values())) > 1
@@ -128,7 +124,7 @@ def _per_model(family: Family, count: int) -> tuple[Family, dict[str, np.ndarray
 def _members(own: dict[str, Any], table: Table, options: Options) -> Members:
     basis, repeats = None, table.data.columns.get("repeats")
     if "column" in own:
-        few = own["column"][:: max(table.data.matrix.n_rows // 48, 1)]
+        few = own["column"][:: max(table.data.matrix.n_rows // TYPICAL_ROWS, 1)]
         basis = Basis.of(np.asarray(few, float), options.intercept)
 
     def columns(members: np.ndarray) -> dict[str, Any]:

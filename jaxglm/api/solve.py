@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from jaxglm.design.basis import Basis, deviations
+from jaxglm.design.basis import TYPICAL_ROWS, Basis, deviations
 from jaxglm.design.design import Dense, Design
 from jaxglm.families import Likelihood, Multinomial, as_family, as_likelihood
 from jaxglm.inputs.penalties import PenaltyTerms, penalty_terms
@@ -147,7 +147,7 @@ def _solve(
     typical = X
     if weights is not None:
         counted = jnp.cumsum(weights > 0)
-        typical = X[jnp.searchsorted(counted, jnp.arange(48) / 48 * counted[-1], side="right")]
+        typical = X[jnp.searchsorted(counted, jnp.arange(TYPICAL_ROWS) / TYPICAL_ROWS * counted[-1], side="right")]
     center, scale = lax.stop_gradient(Basis.of(typical, intercept))
     basis = Basis(jnp.pad(center, (intercept, 0)), jnp.pad(scale, (intercept, 0), constant_values=1))
     design = Design((Dense(X, center, 1 / scale, len(X)),) if X.shape[1] else (), None, intercept)

@@ -8,18 +8,23 @@ import numpy as np
 
 from jaxglm.api.call import options_for, record_of
 from jaxglm.families import as_family
+from jaxglm.fitting.checkpoint import running
 from jaxglm.fitting.monitor import Arrays
+from jaxglm.fitting.parameters import unknown_parameters
 from jaxglm.fitting.path import automatic_alphas
-from jaxglm.fitting.prepare import Intake, prepare, read, running
+from jaxglm.fitting.prepare import prepare
 from jaxglm.fitting.problem import Points, Problem
 from jaxglm.fitting.run import fit_points
-from jaxglm.inputs import folds, streaming
+from jaxglm.inputs import folds
 from jaxglm.inputs.grid import expand
+from jaxglm.inputs.intake import Intake, read
 from jaxglm.inputs.response import takes_labels
 from jaxglm.objective.objective import HELD_OUT, TRAINING
 from jaxglm.objective.sources import Data, Memory, Stream
 from jaxglm.results import metrics
+from jaxglm.results.record import Record
 from jaxglm.results.sweep import Sweep
+from jaxglm.results.trouble import warn_of_trouble
 from jaxglm.solvers.status import Status
 from jaxglm.tables.frames import is_frame
 
@@ -51,47 +56,36 @@ def sweep(
         raise ValueError("refit=False fits only the folds, so it needs cv.")
     if metric is not None and cv is None and options.validation is None:
         raise ValueError("metric scores held-out rows, so it needs cv or validation.")
-    in_files = streaming.is_scan(y)
     with jax.enable_x64(True):
-        intake = read(
-            X[[c for c in X.columns if c != cv]] if is_frame(X) and isinstance(cv, str) else X,
-            y,
-            options,
-            folds=cv if in_files and isinstance(cv, str) else None,
-        )
+        intake = read(X, y, options, reserved=[cv] if isinstance(cv, str) else [])
         problem = prepare(intake, options, batch=True)
         n_folds, identity = (0, None) if cv is None else _add_folds(problem, intake, cv, X if is_frame(X) else y)
-        asked = _points(problem, params, len(places))
-        varies = bool(asked.params) or any(value is None for value in intake.family.params.values())
+        asked, scored = _points(problem, params, len(places)), cv is not None or options.validation is not None
+        varies = asked.params or unknown_parameters(problem, asked)
         metric = metrics.check_metric(metric or ("nll" if varies else "deviance"), problem.likelihood)
-        scored = n_folds or options.validation is not None
         with running(problem, intake, verb="sweep", grid=(params, places), cv=identity, refit=refit):
             if not np.isnan(places).all():
                 params["alpha"] = automatic_alphas(problem, asked, places)
                 asked = asked._replace(alpha=params["alpha"])
             if "l1_ratio" in params and not asked.alpha.any():
                 raise ValueError("The grid's l1_ratio is used by nothing, because alpha is 0. Set alpha too.")
-            copies = np.arange(-refit, n_folds)
+            # The lanes are every point on all the rows, and then every point on each fold.
+            copies = np.arange(-1 if refit else 0, n_folds)
             lanes = asked.take(np.tile(np.arange(asked.size), len(copies)))._replace(fold=np.repeat(copies, asked.size))
-            points, results = fit_points(problem, lanes, dispersion=bool(scored) and metric == "nll")
-            first = slice(asked.size * (refit and n_folds > 0), None)
-            scores = (
-                _scores(problem, points.take(first), jax.tree.map(lambda a: a[first], results), metric, n_folds)
-                if scored
-                else None
-            )
+            points, results = fit_points(problem, lanes, dispersion=scored and metric == "nll")
+            scores = _scores(problem, points, results, metric).reshape(-1, asked.size).T if scored else None
         record = record_of(problem, intake, asked, points, results, X, y)
-    record.warn(results)
-    fold_status = results["status"].reshape(-1, asked.size)[refit:].T if n_folds else None
-    kept = record.take(slice(asked.size))
-    if not refit:
-        means = {
-            key: record.values[key].reshape(n_folds, asked.size, *record.values[key].shape[1:]).mean(axis=0)
-            for key in ("coef", "deviance", "objective")
-        }
-        kept = replace(kept, values=kept.values | means, training=None)
+    warn_of_trouble(record, results)
+    fold_status = results["status"][lanes.fold >= 0].reshape(-1, asked.size).T if n_folds else None
+    record = record.take(slice(asked.size)) if refit else _mean_of_folds(record, n_folds)
     name = metric if isinstance(metric, str) else getattr(metric, "__name__", "loss")
-    return Sweep(kept, params, None if scores is None else scores.reshape(-1, asked.size).T, fold_status, name, refit)
+    return Sweep(record, params, scores, fold_status, name, refit)
+
+
+def _mean_of_folds(record: Record, n_folds: int) -> Record:
+    first = record.take(slice(len(record) // n_folds))
+    means = {key: np.mean(np.split(record.values[key], n_folds), axis=0) for key in ("coef", "deviance", "objective")}
+    return replace(first, values=first.values | means, training=None)
 
 
 def _points(problem: Problem, params: dict[str, np.ndarray], count: int) -> Points:
@@ -151,8 +145,12 @@ def _add_computed_folds(problem: Problem, intake: Intake, cv: Any) -> int:
     return count
 
 
-def _scores(problem: Problem, points: Points, results: Arrays, metric: metrics.Metric, n_folds: int) -> np.ndarray:
-    source, role = (problem.source, HELD_OUT) if n_folds else (problem.validation, TRAINING)
+def _scores(problem: Problem, points: Points, results: Arrays, metric: metrics.Metric) -> np.ndarray:
+    """Of each lane that has a fold, on that fold; without folds, of each lane on the validation rows."""
+    source, role = problem.validation, TRAINING
+    if (held := points.fold >= 0).any():
+        source, role, points = problem.source, HELD_OUT, points.take(held)
+        results = {key: values[held] for key, values in results.items()}
     dispersion = results.get("dispersion", np.ones(points.size))
 
     def score(index: np.ndarray, metric: metrics.Metric = metric) -> Arrays:

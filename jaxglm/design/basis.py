@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+TYPICAL_ROWS = 48  # enough to find a column's rough centre and size
+
 
 class Basis(NamedTuple):
     """Column j is (x − center[j]) / scale[j]. Column 0 is the intercept, or else every centre is 0.
@@ -14,9 +16,9 @@ class Basis(NamedTuple):
 
     @classmethod
     def of(cls, x: Any, intercept: bool) -> "Basis":
-        """From a few rows of x. A median resists outliers and centres a constant exactly; a power of two scales exactly."""
+        """From a few rows. A median resists outliers and centres a constant exactly; a power of 2 scales exactly."""
         xp = x.__array_namespace__()
-        x = x[:: max(len(x) // 48, 1)]
+        x = x[:: max(len(x) // TYPICAL_ROWS, 1)]
         center = xp.sort(x, axis=0)[len(x) // 2] if intercept else xp.zeros_like(x[0])
         spread = xp.abs(x - center).mean(axis=0)
         return cls(center, xp.ldexp(xp.ones_like(spread), xp.frexp(spread)[1]))

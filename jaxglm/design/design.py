@@ -87,13 +87,14 @@ class Indexed:
     run_segments: int = static(0)
 
     def block(self, rows: Run | Array, dtype: Any) -> IndexedBlock:
-        size = rows.size
-        segments, owners, used = (rows, None, True) if self.rows is None else self._segments(rows)
-        columns = choose(self.columns, segments)
-        if owners is not None:
-            columns, owners = jnp.where(used[:, None], columns, self.width), jnp.clip(owners, 0, size - 1)
+        if self.rows is None:
+            segments, owners, columns = rows, None, choose(self.columns, rows)
+        else:
+            segments, owners, used = self._segments(rows)
+            columns = jnp.where(used[:, None], choose(self.columns, segments), self.width)
+            owners = jnp.clip(owners, 0, rows.size - 1)
         values = None if self.values is None else choose(self.values, segments).astype(dtype)
-        return IndexedBlock(columns, values, owners, size, self.width, dtype)
+        return IndexedBlock(columns, values, owners, rows.size, self.width, dtype)
 
     def _segments(self, rows: Run | Array) -> tuple[Any, Any, Any]:
         """Which segments to read, the row within the block that each belongs to, and whether it belongs at all."""
@@ -117,7 +118,7 @@ class Design:
     """
 
     parts: tuple[Dense | Indexed, ...]
-    order: Array | None = None
+    order: Any = None
     intercept: bool = static(True)
     own_column: bool = static(False)
 

@@ -52,7 +52,7 @@ def check_parameter(name: str, value: Any, allowed: Callable[[np.ndarray], np.nd
 class Gaussian(BuiltIn):
     """Normal responses: a(η) = η²/2."""
 
-    PARTS = dict(
+    PARTS: dict[str, Any] = dict(
         name="gaussian",
         log_partition=lambda eta: eta**2 / 2,
         link="identity",
@@ -84,7 +84,7 @@ def _binomial_sample(rng: Generator, mean: np.ndarray, dispersion: np.ndarray) -
 class Binomial(BuiltIn):
     """Successes, or proportions with the trials as weights: a(η) = log(1 + e^η)."""
 
-    PARTS = dict(
+    PARTS: dict[str, Any] = dict(
         name="binomial",
         log_partition=softplus,
         link="logit",
@@ -106,7 +106,7 @@ def _poisson_deviance(z: Array, y: Array, link: Link) -> Array:
 class Poisson(BuiltIn):
     """Counts: a(η) = e^η."""
 
-    PARTS = dict(
+    PARTS: dict[str, Any] = dict(
         name="poisson",
         log_partition=jnp.exp,
         link="log",
@@ -125,13 +125,13 @@ _QUASI = {"dispersion": None, "log_peak": None, "sampler": None}
 class QuasiPoisson(BuiltIn):
     """Poisson's mean and variance function, with the dispersion estimated. It has no likelihood."""
 
-    PARTS = Poisson.PARTS | _QUASI | {"name": "quasipoisson"}
+    PARTS: dict[str, Any] = Poisson.PARTS | _QUASI | {"name": "quasipoisson"}
 
 
 class QuasiBinomial(BuiltIn):
     """The binomial mean and variance function, with the dispersion estimated. It has no likelihood."""
 
-    PARTS = Binomial.PARTS | _QUASI | {"name": "quasibinomial"}
+    PARTS: dict[str, Any] = Binomial.PARTS | _QUASI | {"name": "quasibinomial"}
 
 
 _POSITIVE = {
@@ -147,7 +147,7 @@ _POSITIVE = {
 class Gamma(BuiltIn):
     """Positive responses with variance φμ²: a(η) = −log(−η)."""
 
-    PARTS = _POSITIVE | dict(
+    PARTS: dict[str, Any] = _POSITIVE | dict(
         name="gamma",
         log_partition=lambda eta: -jnp.log(-eta),
         natural=lambda mean: -1 / mean,
@@ -160,7 +160,7 @@ class Gamma(BuiltIn):
 class InverseGaussian(BuiltIn):
     """Positive responses with variance φμ³: a(η) = −√(−2η)."""
 
-    PARTS = _POSITIVE | dict(
+    PARTS: dict[str, Any] = _POSITIVE | dict(
         name="inverse_gaussian",
         log_partition=lambda eta: -jnp.sqrt(-2 * eta),
         natural=lambda mean: -0.5 / mean**2,
@@ -194,7 +194,7 @@ def _negative_binomial_sample(rng: Generator, mean: np.ndarray, theta: float) ->
 class NegativeBinomial(BuiltIn):
     """Counts with variance μ + μ²/θ: a(η) = −θ·log(1 − e^η). `theta=None` estimates θ."""
 
-    PARTS = Poisson.PARTS | dict(
+    PARTS: dict[str, Any] = Poisson.PARTS | dict(
         name="negative_binomial",
         log_partition=lambda eta, theta: -_finite(theta) * log1mexp(eta),
         domain=lambda eta: eta < 0,
@@ -221,7 +221,7 @@ def _multinomial_sample(rng: Generator, mean: np.ndarray) -> np.ndarray:
 class Multinomial(BuiltIn):
     """One label of K: a(η) = log Σ e^ηₖ. `n_classes` is needed only by `solve`, when y is traced."""
 
-    PARTS = dict(
+    PARTS: dict[str, Any] = dict(
         name="multinomial",
         log_partition=jax.nn.logsumexp,
         natural=lambda mean: jnp.log(mean) - jnp.log(mean).mean(),

@@ -137,7 +137,7 @@ class Family:
 
     def variance(self, eta: ArrayLike, dispersion: ArrayLike = 1.0) -> Array:
         """Var[T(y)] = φ·∇²a(η), for one η or an array of them."""
-        return dispersion * self._each(jax.hessian(self.log_partition), eta)
+        return self._each(jax.hessian(self.log_partition), eta) * dispersion
 
     def natural(self, mean: Array) -> Array:
         """The η with this mean."""

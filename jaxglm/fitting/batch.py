@@ -1,6 +1,7 @@
 """Solve a batch of points: split it into groups that fit, and start each from what is already solved."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import jax
@@ -113,9 +114,7 @@ def _in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan) -
         group, begin = points.take(index), start[index]
         for k in np.flatnonzero(np.isnan(begin[:, 0])) if solved.any() else ():
             begin[k] = _warm_start(points, index[k], solved & (path == path[index[k]]), results["coef"], begin[k])
-        part = monitor.recall(
-            "fits", (group, start[index]), lambda name, g=group, b=begin: solve_group(problem, g, b, plan, name)
-        )  # type: ignore[misc]
+        part = monitor.recall("fits", (group, start[index]), partial(solve_group, problem, group, begin, plan))
         put(results, index, part, points.size)
         solved[index] = part["status"] == Status.CONVERGED.code
         monitor.advance(len(set(index.tolist())), "fit")

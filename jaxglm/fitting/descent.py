@@ -120,7 +120,8 @@ class Descent:
         lanes, source, dtype = self.task.lanes, self.task.source, self.null.coef.dtype
         scalar = self.null.flat.shape[1] == 1
         model: Any = None
-        count, redo, initial = 0, False, None
+        initial: Any = None
+        count, redo = 0, False
         if stage.exact and not self.penalty.smooth:
             state = state._replace(secants=None)
 

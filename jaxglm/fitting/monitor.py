@@ -113,7 +113,7 @@ class Monitor:
         steps = set.intersection(*map(set, self.agree([int(path.stem[-9:]) for path in self.journal.under(name)])))
         if not steps or (saved := self.journal.read(f"{name}-{max(steps):09}")) is None:
             return 0, state
-        return max(steps), jax.tree.structure(state).unflatten([saved[f"leaf{k}"] for k in range(len(saved))])
+        return max(steps), jax.tree.unflatten(jax.tree.structure(state), [saved[f"leaf{k}"] for k in range(len(saved))])
 
     def expect(self, total: int, unit: str) -> None:
         """Count in this unit from now on, unless a larger one has been set."""

@@ -91,7 +91,7 @@ def choose(problem: Problem, points: Points, count: int, screen: bool = True) ->
     # Only a full Hessian reveals aliasing and separation, so an unpenalised fit ends on one where it can.
     last = [stage._replace(confirms=not penalised and smooth) for stage in exact if quick or not penalised]
     if options.solver == "lbfgs" or (
-        options.solver == "auto" and (k and columns > 1024 and penalised or not exact and columns > LARGEST_HESSIAN)
+        options.solver == "auto" and ((k and columns > 1024 and penalised) or (not exact and columns > LARGEST_HESSIAN))
     ):
         last = [stage._replace(confirms=not penalised) for stage in last if quick]
         return plan([Stage("diagonal", 1000 if last else np.inf), *last], problem.width(count, 60 * size, 32), 1e-7)

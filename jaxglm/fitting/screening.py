@@ -54,7 +54,8 @@ def solve(
         np.where(np.isnan(start[:, :1]), null_of(task, n_columns).coef, start) if np.isnan(start[:, 0]).any() else start
     )
     coef = coef if penalty.lower is None else np.clip(coef, penalty.lower, penalty.upper)
-    inside, result, n_iter = np.zeros(n_columns, bool), {}, 0
+    inside, n_iter = np.zeros(n_columns, bool), 0
+    result: Arrays = {}
     while True:
         sums = task.total(passes.sums, coef, np.ones(points.size, bool))
         if not np.isfinite(sums["gradient"]).all():

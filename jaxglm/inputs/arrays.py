@@ -22,7 +22,7 @@ def as_numbers(values: Any, argument: str) -> Any:
     if isinstance(values, jax.Array) and values.nbytes > SMALL_BYTES and values.dtype.kind != "c":
         return values
     if isinstance(values, np.ma.MaskedArray):
-        values = values.astype(float).filled(np.nan)
+        values = np.ma.filled(values.astype(float), np.nan)
     try:
         array = np.asarray(values)
         if array.dtype.kind in "OV":

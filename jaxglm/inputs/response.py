@@ -34,7 +34,7 @@ def _as_labels(y: Any) -> Labels:
 def _is_text(y: Any) -> bool:
     if isinstance(y, Labels) or str(getattr(y, "dtype", "")) == "category":
         return True
-    array = y if isinstance(y, np.ndarray | jax.Array) else np.asarray(y)
+    array: Any = y if isinstance(y, np.ndarray | jax.Array) else np.asarray(y)
     return array.dtype.kind in "US" or (array.dtype.kind == "O" and any(isinstance(v, str) for v in array.flat[:100]))
 
 
@@ -50,10 +50,10 @@ def find_classes(y: Any, family: Family, weighted: bool, gather: Gather) -> tupl
         array = y if isinstance(y, jax.Array) else np.asarray(y)
         if array.dtype.kind == "b" and takes_labels(family):
             return array, np.array([False, True])
-        if weighted or not takes_labels(family) or array.dtype.kind not in "fiu" or not array.size:
+        if weighted or not takes_labels(family) or array.dtype.kind not in "fiu":
             return y, None
         # Two numbers such as −1 and 1 are labels. With weights they might be counts, which are refused.
-        ranges = gather([array.min().item(), array.max().item()])
+        ranges = gather([array.min().item(), array.max().item()] if array.size else [np.inf, -np.inf])
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
         if not (low < 0 or high > 1) or low == high or not all(gather(bool(((array == low) | (array == high)).all()))):
             return y, None

@@ -93,6 +93,8 @@ class Schema:
         rows = range(first, first + n_given) if kept is None else first + kept
         if family is not None:
             arrays.check_matrix(matrix, self.columns, rows)
+        if matrix.width != len(self.columns):
+            raise ValueError("These rows lack the model's candidate column. Refit the chosen model with fit.")
         return Table(self.checked(matrix, y, values, kept, family, rows), kept, n_given)
 
     def _plain_matrix(self, x: Any) -> Matrix:
@@ -190,8 +192,8 @@ def usable(values: Mapping[str, Any]) -> np.ndarray | None:
 def learn(
     x: Any, y: Any, per_row: Mapping[str, Any], family: Family, coding: dict[str, Any], gather: Gather, labelled: bool
 ) -> tuple[Schema, Table]:
-    """The schema and rows of training data in memory. `coding` has `intercept`, `drop_first`, `trust` and `context`."""
-    named = [value for value in per_row.values() if isinstance(value, str)]
+    """The schema and rows of training data in memory. `coding` holds the keywords of `FormulaEncoder.learn`."""
+    named = [*coding.get("exclude", ()), *(value for value in per_row.values() if isinstance(value, str))]
     if isinstance(x, str):
         n_given = len(y) if is_frame(y) else 0
         encoder, encoded, y, values = _learn_formula(x, y, per_row, coding | {"exclude": named}, gather)

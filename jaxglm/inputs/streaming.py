@@ -2,12 +2,13 @@
 
 import mmap
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxglm.families import Family
+from jaxglm.inputs.arrays import check_matrix
 from jaxglm.inputs.response import takes_labels
 from jaxglm.inputs.schema import Schema, Table, resolve, usable
 from jaxglm.objective.sources import Batches, Data
@@ -24,7 +25,7 @@ def is_scan(data: Any) -> bool:
     return "jaxglm.tables.scan" in sys.modules and isinstance(data, sys.modules["jaxglm.tables.scan"].Scan)
 
 
-def frames(scan: Any, formula: str, names: list[str], verbatim: list[str]) -> Callable[..., Iterator[Any]]:
+def _frames(scan: Any, formula: str, names: list[str], verbatim: list[str]) -> Callable[..., Iterator[Any]]:
     """A reader of the columns that a model uses, with its cluster and fold labels kept as text."""
     from jaxglm.tables.formula import referenced_columns, text_columns
     from jaxglm.tables.scan import prefetch
@@ -54,7 +55,7 @@ def learn_files(
             raise TypeError(f"With jaxglm.scan, {key} must name a column of the files.")
     grouping = {key: per_row[key] for key in ("clusters", "folds") if key in per_row}
     numeric = {key: name for key, name in per_row.items() if key not in grouping}
-    read = frames(scan, formula, list(per_row.values()), list(grouping.values()))
+    read = _frames(scan, formula, list(per_row.values()), list(grouping.values()))
     left, tilde, right = formula.partition("~")
     if family.name == "multinomial" and "C(" not in left:
         formula = f"C({left.strip()}) {tilde}{right}"
@@ -130,7 +131,7 @@ def is_large_mapping(array: Any) -> bool:
     return _mapping(array) is not None and array.nbytes > RESIDENT_BYTES
 
 
-def array_batches(data: Data, check: Callable[[Data, Any], None]) -> Batches:
+def array_batches(data: Data, names: Sequence[str]) -> Batches:
     """An array a batch at a time. A mapped file's pages are let go after each, which keeps memory flat."""
     n_rows, mapping = data.matrix.n_rows, _mapping(data.matrix.dense)
     data = data._replace(columns={name: np.array(values) for name, values in data.columns.items()})
@@ -144,7 +145,7 @@ def array_batches(data: Data, check: Callable[[Data, Any], None]) -> Batches:
             rows = (chosen[:, None] + np.arange(run)).ravel()
             rows = rows[rows < n_rows]
             batch = data.take(slice(rows[0], rows[-1] + 1) if seed is None else rows)
-            check(batch, rows)
+            check_matrix(batch.matrix, names, rows)
             yield batch._replace(columns=batch.columns | {"row": rows})
             if mapping is not None:
                 mapping.madvise(mmap.MADV_DONTNEED)

@@ -69,7 +69,7 @@ class Devices:
     def local_for(cls, data: Any) -> "Devices":
         if isinstance(data, jax.Array) and not isinstance(data, jax.core.Tracer):
             return cls(tuple(sorted(data.devices(), key=lambda device: device.id)))
-        default = jax.config.jax_default_device
+        default = jax.default_device.value
         return cls((default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0],))
 
     @functools.cached_property
@@ -118,7 +118,9 @@ class Devices:
         spread = jax.make_array_from_process_local_data(NamedSharding(self.mesh, PartitionSpec("rows")), shares)
         total = np.asarray(_all_reduce(self.mesh)(spread).addressable_data(0))
         parts = np.split(total, np.cumsum([leaf.size for leaf in leaves])[:-1])
-        return tree.unflatten([p.reshape(a.shape).astype(a.dtype) for p, a in zip(parts, leaves, strict=True)])
+        return jax.tree.unflatten(
+            tree, [p.reshape(a.shape).astype(a.dtype) for p, a in zip(parts, leaves, strict=True)]
+        )
 
     def gather(self, value: Any, failure: str | None = None) -> list[Any]:
         """Every process's JSON value. Raises what another process reported through `failing_together`."""

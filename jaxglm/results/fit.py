@@ -91,9 +91,7 @@ class Estimates:
     def deviance(self) -> Any:
         deviance = self._record.values["deviance"]
         if np.isnan(deviance[self._record.converged]).any():
-            warn(
-                "The deviance is NaN: the family's saturated term is infinite or could not be found. Give it `saturated`."
-            )
+            warn("The deviance is NaN: the family's saturated term is infinite, or it needs `saturated` to find it.")
         return self._out(deviance)
 
     @property
@@ -151,7 +149,7 @@ class Estimates:
         return self._out(limits.reshape(*record.values["coef"].shape, 2))
 
     def wald_test(self, hypothesis: Any = None, value: Any = 0.0, kind: str | None = None, clusters: Any = None) -> Any:
-        """Test that columns or terms (all slopes by default) are zero, an equation such as "a = 2 * b", or R·coef = value.
+        """Test that columns or terms are zero (all slopes by default), an equation ("a = 2 * b"), or R·coef = value.
 
         The result has `statistic`, `df` and `p_value`: a chi-squared test, or F where the dispersion is estimated.
         """
@@ -314,7 +312,8 @@ class Fit(Estimates):
         return plots.plot_fit(self, kind, **options)
 
     def __repr__(self) -> str:
-        return f"<Fit: {self.family.name}, {self.link} link, {self.coef.size} coefficients, {self.n_obs:,} observations, {self.status}>"
+        sizes = f"{self.coef.size} coefficients, {self.n_obs:,} observations"
+        return f"<Fit: {self.family.name}, {self.link} link, {sizes}, {self.status}>"
 
     def _repr_html_(self) -> str:
         return Summary(repr(self))._repr_html_() + self.table().to_html(max_rows=60)
@@ -354,7 +353,7 @@ class Fits(Estimates):
         exponentiate: bool = False,
         term: str | None = None,
     ) -> "pd.DataFrame":
-        """A row per model. With `term`, the usual columns for that coefficient; else `coef[x]`, `p_value[x]` and so on."""
+        """A row per model. With `term`, the usual columns for it; otherwise `coef[x]`, `p_value[x]` and so on."""
         record = self._record
         columns = inference.columns(record, kind, clusters, level, exponentiate)
         labels = [
@@ -377,7 +376,8 @@ class Fits(Estimates):
         return np.concatenate(parts, axis=1).swapaxes(0, 1)
 
     def __repr__(self) -> str:
-        return f"<Fits: {len(self):,} {self.family.name} models of {self.coef[0].size} coefficients, {self.converged.sum():,} converged>"
+        models = f"{len(self):,} {self.family.name} models of {self.coef[0].size} coefficients"
+        return f"<Fits: {models}, {self.converged.sum():,} converged>"
 
     def _repr_html_(self) -> str:
         first = Fits(self._record.take(slice(10)))

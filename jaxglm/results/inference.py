@@ -147,7 +147,7 @@ def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndar
         raise ValueError(f"The fits use different rows ({counts[0]} and {counts[1]}). Drop incomplete rows first.")
     kinds = [(r.likelihood.family.name, r.likelihood.link_name, r.estimated) for r in (small, large)]
     fixed = [
-        {k: v for k, v in (r.likelihood.family.params | r.params).items() if k not in r.estimated}
+        {k: v for k, v in {**r.likelihood.family.params, **r.params}.items() if k not in r.estimated}
         for r in (small, large)
     ]
     if kinds[0] != kinds[1] or any(np.any(fixed[0][key] != fixed[1][key]) for key in fixed[0]):

@@ -105,7 +105,7 @@ def mean_interval(record: Record, rows: NewRows, root: np.ndarray, quantile: flo
         quantile * np.sqrt(rows.values("variance", root.astype(rows.source.layout.dtype))[0]),
     )
     ends = np.stack([z - margin, z + margin], axis=1)
-    return np.sort(np.asarray(jax.vmap(likelihood.mean)(ends.ravel())).reshape(ends.shape), axis=1)
+    return np.sort(np.asarray(jax.vmap(likelihood.mean)(jax.numpy.ravel(ends))).reshape(ends.shape), axis=1)
 
 
 def sample(record: Record, rows: NewRows, seed: int | None) -> np.ndarray:

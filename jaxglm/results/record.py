@@ -6,7 +6,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxglm.errors import ConvergenceWarning, listing, unknown, warn
+from jaxglm.errors import unknown
 from jaxglm.families import Likelihood
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.problem import Points, Problem
@@ -51,10 +51,9 @@ class Record:
         shrunk = ~unpenalised.all(axis=(1, 2))
         if terms.lower is not None:
             shrunk |= ((user <= terms.lower[:, None]) | (user >= terms.upper[:, None])).any(axis=(1, 2))
-        arrays = (array.reshape(points.size, -1) for array in (coef, aliased, results["flat"]))
-        training = Training(
-            problem, points, *arrays, results["weight"], frame, table and table.kept, table and table.n_given
-        )
+        kept, n_given = (table.kept, table.n_given) if table else (None, None)
+        theta, held = coef.reshape(points.size, -1), aliased.reshape(points.size, -1)
+        training = Training(problem, points, theta, held, results["flat"], results["weight"], frame, kept, n_given)
         deviance, objective = 2.0 * results["loss"].astype(float), results["value"].astype(float)
         if not likelihood.loss_is_deviance:
             exact = training.measures("deviance")["deviance"]
@@ -225,38 +224,3 @@ class Record:
                 f"This fit has not converged ({status}), so it has no textbook standard errors: {advice} "
                 "Refit to convergence, as solver='auto' does, or use bootstrap()."
             )
-
-    def warn(self, results: Arrays, noun: str = "fits") -> None:
-        """At most one warning, for whatever went wrong in any of the fits."""
-        codes, notes, category = results["status"], [], UserWarning
-        for code in np.unique(codes) if codes.any() else ():
-            status, lanes = Status.from_code(code), np.flatnonzero(codes == code)
-            if status.advice is not None:
-                which = (
-                    "The fit did not converge"
-                    if len(codes) == 1
-                    else f"{len(lanes)} of {len(codes)} {noun} (numbers {listing(lanes, 5).replace(chr(39), '')}) did not converge"
-                )
-                notes.append(f"{which}: {status.advice}{self._culprits(status, results, lanes[0])}")
-                category = ConvergenceWarning
-        if (edge := results.get("edge", np.False_)).any():
-            which = "" if len(codes) == 1 else f"In {edge.sum()} of {len(codes)} {noun}: "
-            poisson = self.likelihood.family.name == "negative_binomial"
-            notes.append(
-                f"{which}theta is infinite: the counts show no more dispersion than Poisson counts, so this is the Poisson fit."
-                if poisson
-                else f"{which}the estimate of {listing(self.estimated)} ran to the edge of its range. Try another family."
-            )
-            category = ConvergenceWarning
-        if notes:
-            warn("\n".join(notes), category)
-
-    def _culprits(self, status: Status, results: Arrays, lane: int) -> str:
-        """The columns that run off, or that float32 could not tell from others."""
-        if status not in (Status.SEPARATION, Status.IMPRECISE, Status.BOUNDARY):
-            return ""
-        moving = results["aliased" if status == Status.IMPRECISE else "step"][lane]
-        size = np.abs(1.0 * moving).reshape(len(self.schema.names), -1).max(axis=1)
-        first = int(self.schema.intercept and (size[1:] > 1e-3 * size.max()).any())
-        order = first + np.argsort(-size[first:], kind="stable")
-        return f" Columns concerned: {listing(self.schema.names[k] for k in order if size[k] >= 1e-3 * size.max())}."

@@ -84,7 +84,8 @@ def _open(path: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             raise ValueError(f"'{path}' is not a jaxglm model file, or is truncated or damaged ({error}).") from None
     if newer:
         raise ValueError(
-            f"'{path}' has format version {header['jaxglm_format']}, from a newer jaxglm; this one reads up to {FORMAT}. Upgrade it."
+            f"'{path}' has format version {header['jaxglm_format']}, from a newer jaxglm. "
+            f"This one reads up to version {FORMAT}: upgrade it."
         )
     return header, arrays
 

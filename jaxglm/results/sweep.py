@@ -83,7 +83,7 @@ class Sweep:
         if self._scores is None:
             raise ValueError("There are no held-out scores to choose by. Give the sweep cv= or validation=.")
         scores = np.where(
-            np.isin(self._codes, _FAILED).any(axis=1)[:, None] | np.isnan(self._scores), np.inf, self._scores
+            np.isin(self._codes, _FAILED).any(axis=1, keepdims=True) | np.isnan(self._scores), np.inf, self._scores
         )
         settings = [values.tolist() for key, values in self.params.items() if key != "seed"]
         numbers: dict[tuple, int] = {}
@@ -156,8 +156,8 @@ class Sweep:
             f"grid.{key}": values.astype(str) if values.dtype == object else values
             for key, values in self.params.items()
         }
-        arrays = {"scores": self._scores, "fold_status": self._fold_status}
-        arrays = grid | {key: values for key, values in arrays.items() if values is not None}
+        scores = {"scores": self._scores, "fold_status": self._fold_status}
+        arrays = grid | {key: values for key, values in scores.items() if values is not None}
         storage.write(path, "Sweep", self._record, arrays, {"metric": self.metric, "refit": self.refit})
 
     def __repr__(self) -> str:

@@ -42,7 +42,7 @@ def _effective(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
 
 @dataclass(frozen=True)
 class Training:
-    """Fits with their data. Coefficients are in the design's coordinates, which keep the digits that inference needs."""
+    """Fits with their data. Coefficients are in the design's coordinates, which keep the digits for inference."""
 
     problem: Problem
     points: Points
@@ -120,7 +120,7 @@ class Training:
         def trace(some: Training) -> Arrays:
             penalty = some.problem.penalty(some.points)
             if not penalty.ridge.any() and penalty.groups is None:
-                free = jax.vmap(Penalty.free)(penalty, some.coef)
+                free = jax.vmap(Penalty.free)(penalty, jax.numpy.asarray(some.coef))
                 return {"rank": (np.asarray(free) & ~some.held).sum(axis=1).astype(float)}
             return {"rank": _effective(some._information() / some.weight[:, None, None], penalty, some.coef, some.held)}
 

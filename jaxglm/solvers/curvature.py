@@ -101,7 +101,7 @@ class Columns(NamedTuple):
             return cls(gram + jnp.diag(1e-6 * jnp.diagonal(gram)), None, None, none, jnp.ones((), gram.dtype))
         ridge = ridge / _stiffness(sums)
         root, aliased, conditioning = factorize(gram + jnp.diag(ridge), none, ridge == 0)
-        shares, rotation = jnp.linalg.eigh((root * (ridge + 1e-3 * jnp.diagonal(gram) * (ridge > 0))) @ root.T)
+        _, rotation = jnp.linalg.eigh((root * (ridge + 1e-3 * jnp.diagonal(gram) * (ridge > 0))) @ root.T)
         axes = root.T @ rotation
         return cls(gram, axes, jnp.maximum(((gram @ axes) * axes).sum(axis=0), 0), aliased, conditioning)
 

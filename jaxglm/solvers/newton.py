@@ -152,7 +152,7 @@ def _accept(
 
     # Newton's method converges quadratically to a finite optimum, and only linearly to one at infinity.
     crawls = jnp.where(crawling & (state.fraction == 1), state.crawls + 1, 0)
-    suspect = (crawls >= 3) & (decrement <= eps**0.45 * dispersion)
+    suspect = (crawls >= 3) & (decrement <= eps**0.6 * dispersion)
     probe = jnp.where(arrived, state.walls > 0, suspect)
     perfect = (model.stiffness <= 1e-11 * null.stiffness) & penalty.unpenalised.all()
     # A column that only seems aliased in float32 still has a gradient when the others have none.
@@ -205,7 +205,9 @@ def _reject(state: State, value: Array, gradient: Array, change: Array, penalty:
     checking_wall = probing & state.arrived
     # The objective is lower a thousand steps on, and level there: the optimum is at infinity.
     slope = gradient @ (state.trial - state.coef) / PROBE
-    level = (change <= -0.3 * state.decrement) & (jnp.abs(slope) <= 0.01 * state.decrement)
+    level = (change <= -0.3 * state.decrement) & (
+        jnp.abs(slope) <= jnp.finfo(value.dtype).eps ** 0.25 * state.decrement
+    )
 
     promised = state.fraction * state.decrement
     shrink = jnp.where(outside, 0.3, jnp.clip(jnp.nan_to_num(promised / (2 * (change + promised))), 0.1, 0.5))

@@ -34,7 +34,7 @@ class _Descent(NamedTuple):
     steepness: Array
     first: Array
     residual: Array
-    count: Array
+    taken: Array
 
 
 def descend(problem: Quadratic, start: Array, reduction: float, limit: int) -> tuple[Array, Array]:
@@ -56,15 +56,15 @@ def descend(problem: Quadratic, start: Array, reduction: float, limit: int) -> t
         residual = jnp.where(length <= rounding, 0, s.steepness**2 * length)
         uphill = (metric * move) @ (x - s.x) < 0
         first = jnp.where(s.first < 0, residual, s.first)
-        taken = _Descent(
-            x, new_slope, s.x, s.slope, (s.age + 1) * ~uphill, 0.97 * s.steepness, first, residual, s.count
+        moved = _Descent(
+            x, new_slope, s.x, s.slope, (s.age + 1) * ~uphill, 0.97 * s.steepness, first, residual, s.taken
         )
         refused = s._replace(steepness=jnp.maximum(1.5 * s.steepness, curvature / length))
-        return jax.tree.map(lambda a, b: jnp.where(fits, a, b), taken, refused)._replace(count=s.count + 1)
+        return jax.tree.map(lambda a, b: jnp.where(fits, a, b), moved, refused)._replace(taken=s.taken + 1)
 
     slope, one = problem.gradient + problem.times(start - problem.origin), jnp.ones((), start.dtype)
     state = _Descent(start, slope, start, slope, 0 * one, one, -one, one, jnp.array(0))
-    state = lax.while_loop(lambda s: (s.count < limit) & (s.residual > reduction * s.first), step, state)
+    state = lax.while_loop(lambda s: (s.taken < limit) & (s.residual > reduction * s.first), step, state)
     return state.x, state.first
 
 

@@ -23,7 +23,7 @@ def null_model(likelihood: Likelihood, survey: Sums, width: int, intercept: bool
     """The start for a design with `width` columns."""
     family, mean = likelihood.family, survey["statistic"] / survey["weight"]
     inner = family.mean(family.start_like(mean))
-    on_edge = ~jnp.isfinite(family.natural(mean)).all()
+    on_edge = ~jnp.isfinite(family.natural(mean)).all() & jnp.isfinite(mean).all()
     mean = jnp.where(on_edge, mean + jnp.finfo(mean.dtype).eps ** 0.6 * (inner - mean), mean)
     z = likelihood.predictor(mean)
     # A link may not reach the mean, as the log does not reach a negative one.

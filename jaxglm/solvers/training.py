@@ -101,7 +101,7 @@ class Trainer:
 
     def _project(self, params: Params) -> Params:
         penalty, slopes = self.setup.penalty, params["slopes"]
-        lower, upper = -jnp.inf, jnp.inf
+        lower, upper = jnp.array(-jnp.inf), jnp.array(jnp.inf)
         if penalty.lower is not None:
             lower, upper = self._slopes(penalty.lower, 1), self._slopes(penalty.upper, 1)
         if self._split:

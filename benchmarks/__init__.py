@@ -1,0 +1,1 @@
+"""jaxglm beside its peers. Run `python -m benchmarks --help`."""

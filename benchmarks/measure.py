@@ -1,0 +1,127 @@
+"""Time one workload: jaxglm's first call, warm calls, memory and passes, then each peer at equal accuracy."""
+
+import contextlib
+import threading
+import time
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from unittest import mock
+
+import numpy as np
+
+TOLERANCES = [10.0**-k for k in range(2, 13)]
+
+
+@dataclass
+class Job:
+    """`ours()` and each `peers[name](tolerance)` give coefficients, from which `objective` gives one value per fit."""
+
+    ours: Callable
+    peers: dict[str, Callable]
+    objective: Callable
+    accuracy: float = 1e-8
+    data: object = None  # X, for its size and the time to read it once
+    tolerances: list[float] = field(default_factory=lambda: TOLERANCES)
+
+
+def timed(function, *args):
+    began = time.perf_counter()
+    result = function(*args)
+    return time.perf_counter() - began, result
+
+
+def best_time(function, *args, seconds=2.0):
+    """The least of at least two calls, and of as many as fit in the time."""
+    times = []
+    while len(times) < 2 or (sum(times) < seconds and len(times) < 500):
+        times.append(timed(function, *args)[0])
+    return min(times)
+
+
+@contextlib.contextmanager
+def peak_memory():
+    """Yields a list that ends up holding the most resident memory gained, in MB."""
+    import psutil
+
+    process, done = psutil.Process(), threading.Event()
+    before, peak = process.memory_info().rss, [0.0]
+
+    def watch():
+        while not done.wait(0.002):
+            peak[0] = max(peak[0], (process.memory_info().rss - before) / 1e6)
+
+    watcher = threading.Thread(target=watch)
+    watcher.start()
+    try:
+        yield peak
+    finally:
+        done.set()
+        watcher.join()
+
+
+def _passes(job):
+    """The time of each gradient pass that the host makes over all the rows. A compiled loop shows none."""
+    from jaxglm.objective import passes, sources
+
+    seen, total = [], sources.Memory.total
+
+    def spy(source, kernel, *args, **options):
+        import jax
+
+        seconds, sums = timed(lambda: jax.block_until_ready(total(source, kernel, *args, **options)))
+        seen.append((source.n_rows, seconds) if kernel is passes.sums else (0, 0))
+        return sums
+
+    with mock.patch.object(sources.Memory, "total", spy):
+        job.ours()
+    return [seconds for rows, seconds in seen if rows and rows == max(seen)[0]]
+
+
+def _read_time(x):
+    """One matrix-vector product: the least time in which all of X can be read."""
+    import jax
+
+    vector = np.ones(x.shape[1], x.dtype)
+    return best_time(lambda: jax.block_until_ready(x @ vector), seconds=0.2)
+
+
+def _peer(peer, job, best, patience):
+    """The peer's time at its loosest tolerance that passes, or why it has none; and its objective."""
+    for tolerance in job.tolerances:
+        seconds, coef = timed(peer, tolerance)
+        value = job.objective(coef)
+        if np.all(value - best <= job.accuracy):
+            return {"seconds": seconds, "tolerance": tolerance}, value
+        if seconds > patience:
+            return {"note": f"not accurate after {seconds:.3g} s"}, value
+    return {"note": "never accurate enough"}, value
+
+
+def measure(job, with_peers=True):
+    import threadpoolctl
+
+    with peak_memory() as peak:
+        first, coef = timed(job.ours)
+    ours = job.objective(coef)
+    result = {"first": first, "warm": best_time(job.ours), "memory": peak[0], "peers": {}}
+    if passes := _passes(job):
+        result |= {"passes": len(passes), "pass": float(np.median(passes))}
+    if job.data is not None:
+        result["read"] = _read_time(job.data)
+    best, fastest = ours, np.inf
+    for name, peer in job.peers.items() if with_peers else ():
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                found, value = _peer(peer, job, best, min(2 * fastest + 3, 120))
+                if found.get("seconds", np.inf) < 2 * fastest + 3:
+                    found["seconds"] = best_time(peer, found["tolerance"], seconds=1)
+                if found.get("seconds", np.inf) < 1.5 * fastest:
+                    with threadpoolctl.threadpool_limits(1):
+                        found["seconds"] = min(found["seconds"], best_time(peer, found["tolerance"], seconds=0.5))
+        except ImportError as error:
+            found, value = {"note": f"skipped: {error.name} is not installed"}, best
+        best, fastest = np.fmin(best, value), min(fastest, found.get("seconds", np.inf))
+        result["peers"][name] = found
+    return result | {"gap": float(np.max(ours - best)), "accuracy": job.accuracy}

@@ -1,0 +1,89 @@
+"""What identifies a call, so that a checkpoint resumes only the call that made it."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxglm.design.matrix import Matrix
+from jaxglm.fitting.monitor import Journal, digest
+from jaxglm.fitting.problem import Problem
+from jaxglm.inputs.arrays import is_sparse
+from jaxglm.inputs.intake import Intake
+from jaxglm.inputs.options import Options
+from jaxglm.inputs.schema import PER_ROW
+from jaxglm.solvers.optimizers import Optimizer, as_builder, hyperparameters, program_text
+
+# These do not change the result, or are identified by what was made of them.
+_INDIRECT = {
+    "checkpoint",
+    "progress",
+    "devices",
+    "trust",
+    "context",
+    "family",
+    "link",
+    "solver",
+    "validation",
+    *PER_ROW,
+}
+
+
+def _plain(value: Any) -> Any:
+    """A value as arrays and numbers. A schedule is known by what it computes."""
+    if isinstance(value, Matrix):
+        indexed = value.indexed
+        return value.dense, (indexed.data, indexed.indices, indexed.indptr) if is_sparse(indexed) else indexed
+    if hasattr(value, "coef") or hasattr(value, "to_numpy"):
+        value = np.asarray(getattr(value, "coef", value))
+    if isinstance(value, np.ndarray) and value.dtype == object:
+        return [_plain(item) for item in value.tolist()]
+    if isinstance(value, int | float):
+        return float(value)
+    return program_text(value, 0) if callable(value) else value
+
+
+def _solver(options: Options) -> str:
+    if isinstance(options.solver, str):
+        return options.solver
+    builder = as_builder(options.solver)
+    needed = [name for name, required in hyperparameters(builder).items() if required]
+    return Optimizer.of(builder, dict.fromkeys(needed, 1), [], 1000).text
+
+
+def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[str, str]:
+    options, likelihood, schema = problem.options, problem.likelihood, problem.schema
+    # A setting at its default is left out, so that a later release may add settings.
+    parts = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _INDIRECT}
+    parts = {name: value for name, value in parts.items() if not np.isscalar(value) or value != getattr(Options, name)}
+    family, loss = likelihood.family, None
+    if "custom" in (family.name, likelihood.link_name):
+        unset = {name: 1.5 for name, value in family.params.items() if value is None}
+        y = np.zeros(np.shape(intake.census.sample.columns.get("y", 0))[1:])
+        loss = program_text(likelihood.with_params(unset).loss, np.zeros(likelihood.shape), y)
+    parts |= more | {
+        "data": (intake.identity, schema.names, schema.formula, schema.named),
+        "family or link": (family.name, dict(family.params), likelihood.link_name, loss),
+        "solver": _solver(options),
+        "validation": problem.validation and problem.validation.data,
+    }
+    return {name: digest(jax.tree.map(_plain, value)) for name, value in parts.items() if value is not None}
+
+
+@contextlib.contextmanager
+def running(problem: Problem, intake: Intake, **more: Any) -> Iterator[None]:
+    """Open the checkpoint, if there is one, for the time of a call. `more` is what else identifies the call."""
+    if problem.options.checkpoint is not None:
+        folder, devices = Path(problem.options.checkpoint).expanduser(), intake.devices
+        with devices.failing_together():
+            folder = folder / f"process-{jax.process_index()}" if devices.across_hosts else folder
+            problem.monitor.journal = Journal(folder, _identity(problem, intake, more))
+            problem.monitor.agree = devices.gather
+    try:
+        yield
+    finally:
+        problem.monitor.close()
