@@ -86,9 +86,7 @@ def awkward(scale):
     x[:, 89:] = rng.random((n, 11)) < np.geomspace(50 / n, 2000 / n, 11)
     y = response("binomial", x @ slopes(100))
     x[:, :60] = x[:, :60] * 10 ** rng.uniform(-2, 3, 60) + rng.normal(size=60) * 20
-    return _job(
-        "binomial", x, y, peers.sklearn("binomial", x, y, solvers=["newton-cholesky"]) | peers.glum("binomial", x, y)
-    )
+    return _job("binomial", x, y, peers.sklearn("binomial", x, y, solvers=["newton-cholesky"]))
 
 
 @workload("multinomial", "60k × 500, 10 classes, ridge", 2)
@@ -174,7 +172,8 @@ def many_responses(scale):
         "poisson", x @ rng.normal(size=(10, int(20_000 * scale))) / 3 + rng.normal(2, 1, int(20_000 * scale))
     )
     judge = lambda coefs: LOSSES["poisson"](x @ coefs[:, 1:].T + coefs[:, 0], counts).mean(axis=0)  # noqa: E731
-    return Job(lambda: fit_with_errors(x, counts), peers.many_poisson(x, counts, min(500, counts.shape[1])), judge)
+    rivals = {"glmax under vmap": peers.many_poisson(x, counts, min(500, counts.shape[1]))["glmax under vmap"]}
+    return Job(lambda: fit_with_errors(x, counts), rivals, judge)
 
 
 @workload("optax-sweep", "64 learning rates, Adam, 5 epochs of 1024, 200k × 100", 4)

@@ -168,10 +168,10 @@ def test_another_alpha_or_a_nearby_row_count_compiles_nothing():
 
     x, y = data()
     jg.fit(x, y, family="poisson", alpha=0.1)
-    before = run_kernel._cache_size()
+    before = run_kernel.jitted()._cache_size()
     for k in range(40):
         jg.fit(x[: N - k], y[: N - k], family=jg.families.Poisson(), alpha=0.01 * k)
-    assert run_kernel._cache_size() == before
+    assert run_kernel.jitted()._cache_size() == before
 
 
 def test_fits_in_threads_do_not_disturb_each_other():

@@ -82,9 +82,9 @@ def test_every_program_lowers_for_cuda_and_tpu_with_full_precision_products():
     def spy(module, name):
         jitted = getattr(module, name)
 
-        def record(*args):
-            calls[name, repr(args[:2])[:200], str(jax.tree.structure(args[2:]))] = jitted, args
-            return jitted(*args)
+        def record(*args, **how):
+            calls[name, repr(args[:2])[:200], str(jax.tree.structure(args[2:]))] = jitted.jitted(), args
+            return jitted(*args, **how)
 
         return mock.patch.object(module, name, record)
 
@@ -98,7 +98,8 @@ def test_every_program_lowers_for_cuda_and_tpu_with_full_precision_products():
         jg.sweep(*data(n=3000, p=120), grid={"alpha": np.geomspace(1, 0.01, 32)}, **settings)
     assert {name for name, *_ in calls} == {"run_kernel", "_mapped", "_columns", "_run"}
     gradient = jax.jit(jax.grad(lambda alpha: jg.solve(x, y, "poisson", alpha=alpha, l1_ratio=0.5).coef.sum()))
-    with jax.enable_x64(True):
+    jax.clear_caches()
+    with jax.enable_x64(True), mock.patch.object(jax, "default_backend", lambda: "gpu"):
         traced = [jitted.trace(*args) for jitted, args in calls.values()]
     for program in [*traced, gradient.trace(0.1)]:
         for platform in ("cuda", "tpu"):

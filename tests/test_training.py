@@ -57,8 +57,8 @@ def test_minibatches_follow_the_seed_and_a_rebuilt_optimizer_compiles_nothing():
     def train(seed):
         return jg.fit(X, Y, solver=optax.adam(optax.cosine_decay_schedule(0.1, 30)), seed=seed, **MINIBATCH).coef
 
-    first, programs = train(0), epochs._run._cache_size()
-    assert (train(0) == first).all() and (train(1) != first).any() and epochs._run._cache_size() == programs
+    first, programs = train(0), epochs._run.jitted()._cache_size()
+    assert (train(0) == first).all() and (train(1) != first).any() and epochs._run.jitted()._cache_size() == programs
     assert_allclose(np.exp(first[0] + X @ first[1:]), np.exp(EXACT[0] + X @ EXACT[1:]), rtol=0.25)
 
 

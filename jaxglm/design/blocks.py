@@ -4,13 +4,14 @@ Each kind of part has `width`, `array`, `squared`, `matvec`, `rmatvec` and `gram
 a trailing axis, for a vector η.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -18,6 +19,12 @@ _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indice
 def scale_rows(factor: Array, values: Array) -> Array:
     """Multiply along the leading axes."""
     return factor.reshape(factor.shape + (1,) * (values.ndim - factor.ndim)) * values
+
+
+def symmetric(lower: list[list[Array]]) -> Array:
+    """The matrix with these pieces on and below its diagonal."""
+    count = range(len(lower))
+    return jnp.block([[lower[i][j] if j <= i else lower[j][i].mT for j in count] for i in count])
 
 
 @dataclass(frozen=True)
@@ -57,7 +64,13 @@ class DenseBlock:
             position[rows, columns] = position[columns, rows] = np.arange(len(rows))
             x = x if self.transposed else x.T
             return ((x[rows] * x[columns]) @ weights)[position]
-        return (x * weights) @ x.T if self.transposed else (x * weights[:, None]).T @ x
+        # XLA has no symmetric product, so a wide one is cut into panels and only the lower ones are formed.
+        axis, count = int(not self.transposed), range(min(self.width // 200, 3) + 1)
+        panels = jnp.array_split(x, len(count), axis)
+        weighted = [panel * jnp.expand_dims(weights, axis) for panel in panels]
+        return symmetric(
+            [[jnp.tensordot(weighted[i], panels[j], (1 - axis,) * 2) for j in count[: i + 1]] for i in count]
+        )
 
 
 @dataclass(frozen=True)
@@ -100,20 +113,36 @@ class IndexedBlock:
         entries = self._entries(jnp.broadcast_to(residual[:, None], self.columns.shape + trailing))
         return jnp.zeros((self.width + 1, *trailing), residual.dtype).at[self.columns].add(entries, **_UNCHECKED)[:-1]
 
+    def _tabulate(self, other: Self, pairs: Any, shares: Any, weights: Array) -> Array:
+        """The sum, over pairs of one entry from each part, of their weighted cross-tabulation."""
+        shape, pairs, shares = (self.width + 1, other.width + 1), jnp.asarray(pairs), jnp.asarray(shares, self.dtype)
+        columns = self.columns.T * shape[1], other.columns.T
+        values = [(side, part.values.T) for side, part in enumerate((self, other)) if part.values is not None]
+
+        def add(k: Array, table: Array) -> Array:
+            entries = math.prod((rows[pairs[side, k]] for side, rows in values), start=shares[k] * weights)
+            return table.at[columns[0][pairs[0, k]] + columns[1][pairs[1, k]]].add(entries, **_UNCHECKED)
+
+        return lax.fori_loop(0, len(shares), add, jnp.zeros(math.prod(shape), self.dtype)).reshape(shape)[:-1, :-1]
+
     def gram(self, weights: Array, many: int) -> Array:
         """Cross-tabulate each pair of entries in a row, unless a dense product is the quicker."""
         k = self.columns.shape[1]
         if self.rows is not None or self.width < 6 * k:
             return DenseBlock(self.array()).gram(weights, many)
         first, second = np.triu_indices(k)
-        weights = weights.astype(self.dtype)
-        entries = weights[:, None] * np.where(first == second, 0.5, 1).astype(self.dtype)
-        if self.values is not None:
-            entries *= self.values[:, first] * self.values[:, second]
-        side = self.width + 1
-        cells = self.columns[:, first] * side + self.columns[:, second]
-        half = jnp.zeros(side * side, self.dtype).at[cells].add(entries, **_UNCHECKED).reshape(side, side)[:-1, :-1]
+        half = self._tabulate(self, (first, second), np.where(first == second, 0.5, 1), weights.astype(self.dtype))
         return half + half.T
+
+    def cross(self, other: Self, weights: Array) -> Array:
+        pairs = np.indices((self.columns.shape[1], other.columns.shape[1])).reshape(2, -1)
+        return self._tabulate(other, pairs, np.ones(pairs.shape[1]), weights)
+
+    def split_last(self, levels: int) -> tuple[Self, Self]:
+        """The other categoricals, and the last one, which has the last `levels` columns."""
+        rest, values = self.width - levels, (None, None) if self.values is None else jnp.split(self.values, [-1], 1)
+        others = replace(self, columns=jnp.minimum(self.columns[:, :-1], rest), values=values[0], width=rest)
+        return others, replace(self, columns=self.columns[:, -1:] - rest, values=values[1], width=levels)
 
 
 Part = DenseBlock | IndexedBlock
@@ -144,10 +173,23 @@ class Block:
             return jax.vmap(lambda one: self.gram(one, many * weights.shape[1], dtype), in_axes=1)(weights)
 
         def piece(a: Part, b: Part) -> Array:
-            if a is b:
-                return a.gram(weights.astype(dtype), many).astype(weights.dtype)
-            if isinstance(b, IndexedBlock) or (isinstance(a, DenseBlock) and a.width < b.width):
-                return piece(b, a).T
-            return a.rmatvec(weights[:, None] * b.array())
+            return a.gram(weights.astype(dtype), many).astype(weights.dtype) if a is b else _cross(a, b, weights)
 
         return [[piece(a, b) for b in self.parts[: i + 1]] for i, a in enumerate(self.parts)]
+
+    def arrow(self, weights: Array, levels: int, many: int) -> tuple[list[list[Array]], list[Array], Array]:
+        """XᵀWX around the last categorical: the other columns' part, the border, and its own, which is diagonal."""
+        assert isinstance(self.parts[-1], IndexedBlock)
+        others, last = self.parts[-1].split_last(levels)
+        rest = Block(self.parts[:-1] + (others,) * bool(others.width))
+        border = [_cross(last, part, weights) for part in rest.parts]
+        return rest.gram(weights, many, weights.dtype), border, last.squared().rmatvec(weights)
+
+
+def _cross(a: Part, b: Part, weights: Array) -> Array:
+    """AᵀWB."""
+    if isinstance(a, IndexedBlock) and isinstance(b, IndexedBlock):
+        return a.cross(b, weights)
+    if isinstance(b, IndexedBlock) or (isinstance(a, DenseBlock) and a.width < b.width):
+        return _cross(b, a, weights).T
+    return a.rmatvec(weights[:, None] * b.array())

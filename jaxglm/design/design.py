@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxglm.design.blocks import Block, DenseBlock, IndexedBlock, Part
+from jaxglm.design.blocks import Block, DenseBlock, IndexedBlock, Part, symmetric
 
 
 def static(default: Any = None) -> Any:
@@ -85,6 +85,7 @@ class Indexed:
     longest: int = static(1)
     run_rows: int | None = static()
     run_segments: int = static(0)
+    last_factor: int = static(0)  # see `Codes`
 
     def block(self, rows: Run | Array, dtype: Any) -> IndexedBlock:
         if self.rows is None:
@@ -130,6 +131,10 @@ class Design:
     def width(self) -> int:
         return sum(self.widths)
 
+    @property
+    def last_factor(self) -> int:
+        return getattr(self.parts[-1], "last_factor", 0)
+
     def block(self, rows: Run | Array, dtype: Any, own_column: Array | None = None) -> Block:
         parts: list[Part] = [DenseBlock(jnp.ones((rows.size, 1), dtype))] if self.intercept else []
         parts += [part.block(rows, dtype) for part in self.parts]
@@ -145,9 +150,7 @@ class Design:
 
     def join_gram(self, lower: list[list[Array]]) -> Array:
         """The matrix that `Block.gram` gave in pieces. For a vector η, coefficient (j, k) is at j·K + k."""
-        count = range(len(lower))
-        gram = jnp.block([[lower[i][j] if j <= i else lower[j][i].mT for j in count] for i in count])
-        gram = self._to_user_order(self._to_user_order(gram, -1), -2)
+        gram = self._to_user_order(self._to_user_order(symmetric(lower), -1), -2)
         return gram if gram.ndim == 2 else gram.transpose(2, 0, 3, 1).reshape(len(gram) * self.width, -1)
 
     def _to_user_order(self, values: Array, axis: int) -> Array:

@@ -9,13 +9,19 @@ import numpy as np
 
 from jaxglm.design.coded import Coded
 
+MANY_LEVELS = 300
+
 
 class Codes(NamedTuple):
-    """Several `Coded` terms side by side: k entries a row, of which the unused have column `width`."""
+    """Several `Coded` terms side by side: k entries a row, of which the unused have column `width`.
+
+    The last entry's term has the last `last_factor` columns. A term of very many levels is put there.
+    """
 
     columns: np.ndarray
     values: np.ndarray | None
     width: int
+    last_factor: int
 
     @classmethod
     def join(cls, terms: Sequence[Coded]) -> "Codes":
@@ -25,9 +31,9 @@ class Codes(NamedTuple):
             np.take(np.append(first + np.arange(term.width), width).astype(np.int32), term.codes, out=out, mode="wrap")
             first += term.width
         if all(term.values is None for term in terms):
-            return cls(columns.T, None, width)
+            return cls(columns.T, None, width, terms[-1].width)
         values = [np.ones(shape[1]) if term.values is None else term.values for term in terms]
-        return cls(columns.T, np.array(values, float).T, width)
+        return cls(columns.T, np.array(values, float).T, width, terms[-1].width)
 
     def to_sparse(self) -> Any:
         from scipy import sparse
@@ -52,10 +58,13 @@ class Matrix:
         """Gather dense arrays and `Coded` terms. Their i-th column is the user's column `order[i]`, or i."""
         widths = [piece.width if isinstance(piece, Coded) else piece.shape[1] for piece in pieces]
         pieces, widths = [p for p, width in zip(pieces, widths, strict=True) if width], [w for w in widths if w]
-        terms = [piece for piece in pieces if isinstance(piece, Coded)]
+        ranks = np.array([isinstance(piece, Coded) for piece in pieces], int)
+        if ranks.any() and max(ranks * widths) > MANY_LEVELS:
+            ranks[np.argmax(ranks * widths)] = 2
+        terms = [pieces[k] for k in np.argsort(ranks, kind="stable") if ranks[k]]
         arrays = [piece for piece in pieces if not isinstance(piece, Coded)]
         dense = np.concatenate([array.T for array in arrays]).T if len(arrays) > 1 else next(iter(arrays), None)
-        stored = np.argsort(np.repeat([isinstance(piece, Coded) for piece in pieces], widths), kind="stable")
+        stored = np.argsort(np.repeat(ranks, np.array(widths, int)), kind="stable")
         stored = stored if order is None else order[stored]
         in_order = np.array_equal(stored, np.arange(len(stored)))
         return cls(n_rows, dense, Codes.join(terms) if terms else None, None if in_order else stored)
@@ -80,6 +89,10 @@ class Matrix:
         )
 
     @property
+    def last_factor(self) -> int:
+        return self.indexed.last_factor if isinstance(self.indexed, Codes) else 0
+
+    @property
     def nbytes(self) -> int:
         return int((0 if self.dense is None else self.dense.nbytes) + 12 * self.entries_per_row * self.n_rows)
 
@@ -92,7 +105,7 @@ class Matrix:
         indexed = self.indexed
         if isinstance(indexed, Codes):
             values = None if indexed.values is None else indexed.values[rows]
-            indexed = Codes(indexed.columns[rows], values, indexed.width)
+            indexed = indexed._replace(columns=indexed.columns[rows], values=values)
         elif indexed is not None:
             indexed = indexed[rows]
         n_rows = len(range(self.n_rows)[rows]) if isinstance(rows, slice) else len(rows)
@@ -122,7 +135,7 @@ class Matrix:
         indexed = first.indexed
         if isinstance(indexed, Codes):
             values = None if indexed.values is None else np.concatenate([m.indexed.values for m in matrices])
-            indexed = Codes(np.concatenate([m.indexed.columns for m in matrices]), values, indexed.width)
+            indexed = indexed._replace(columns=np.concatenate([m.indexed.columns for m in matrices]), values=values)
         elif indexed is not None:
             from scipy import sparse
 

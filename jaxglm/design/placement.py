@@ -1,10 +1,11 @@
 """Putting arrays on a device: large ones without a copy, small ones padded so that nearby sizes share a program."""
 
+import math
 from typing import Any
 
 import jax
 import numpy as np
-from numpy.lib.stride_tricks import as_strided
+from numpy.lib.stride_tricks import as_strided, sliding_window_view
 
 from jaxglm.design.basis import Basis
 from jaxglm.design.design import Dense, Design, Indexed
@@ -12,13 +13,13 @@ from jaxglm.design.matrix import Codes, Matrix
 
 ALIGNMENT = 64  # XLA on a CPU uses a buffer in place only if it starts on a multiple of this
 SMALL_BYTES = 2**18  # below this, handing NumPy arrays to each call beats placing them
-COPY_BYTES = 2**24  # above this, X is not copied or padded
+COPY_BYTES = 2**25  # above this, X is not copied or padded
 RUN_ROWS = 4096
 
 
 def bucket(size: int) -> int:
     """The least of 192, 384, 768, … that holds `size`. The edges avoid the round numbers that people choose."""
-    return 192 << max(int(np.ceil(np.log2(max(size, 1) / 192))), 0)
+    return 192 << ((max(size, 1) - 1) // 192).bit_length()
 
 
 def is_borrowed(matrix: Matrix) -> bool:
@@ -31,11 +32,11 @@ def capacity_for(matrix: Matrix) -> int:
     return matrix.n_rows if is_borrowed(matrix) or isinstance(matrix.dense, jax.Array) else bucket(matrix.n_rows)
 
 
-def _zeros(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+def _empty(shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     if size < SMALL_BYTES:
-        return np.zeros(shape, dtype)
-    raw = np.zeros(size + ALIGNMENT, np.uint8)
+        return np.empty(shape, dtype)
+    raw = np.empty(size + ALIGNMENT, np.uint8)
     skip = -raw.ctypes.data % ALIGNMENT
     return raw[skip : skip + size].view(dtype).reshape(shape)
 
@@ -51,11 +52,10 @@ def padded(array: Any, capacity: int, dtype: Any, device: Any, axis: int = 0, fi
         margins = [(0, capacity - size if k == axis else 0) for k, size in enumerate(array.shape)]
         array = array.astype(dtype) if capacity == array.shape[axis] else jax.numpy.pad(array.astype(dtype), margins)
         return jax.device_put(array, device)
-    copy = _zeros((*array.shape[:axis], capacity, *array.shape[axis + 1 :]), dtype)
+    copy = _empty((*array.shape[:axis], capacity, *array.shape[axis + 1 :]), dtype)
     before = (slice(None),) * axis
     copy[(*before, slice(array.shape[axis]))] = array
-    if fill:
-        copy[(*before, slice(array.shape[axis], None))] = fill
+    copy[(*before, slice(array.shape[axis], None))] = fill
     return send(copy, device)
 
 
@@ -88,6 +88,22 @@ def _place_dense(x: Any, basis: Basis, capacity: int, dtype: Any, device: Any) -
     return Dense(jax.device_put(values, device), *moments, capacity, column_major, lead)
 
 
+def _segments(csr: Any, begins: np.ndarray, ends: np.ndarray, stored: int, k: int, dtype: Any) -> tuple[Any, Any]:
+    """Windows of k entries from `begins`. An entry outside its row keeps its value, but goes to the unused column."""
+    columns, values = _empty((stored, k), np.int32), _empty((stored, k), dtype)
+    columns[len(begins) :], values[len(begins) :] = csr.shape[1], 0
+    entries = [array if len(array) >= k else np.pad(array, (0, k)) for array in (csr.indices, csr.data)]
+    for first in range(0, len(begins), 8192):
+        at = slice(first, min(first + 8192, len(begins)))
+        lows = np.minimum(begins[at], len(entries[0]) - k)
+        columns[at], values[at] = (sliding_window_view(array, k)[lows] for array in entries)
+        short = np.flatnonzero((ends[at] - lows < k) | (lows < begins[at]))
+        positions = lows[short, None] + np.arange(k)
+        inside = (positions >= begins[at][short, None]) & (positions < ends[at][short, None])
+        columns[first + short] = np.where(inside, columns[first + short], csr.shape[1])
+    return columns, values
+
+
 def _place_sparse(csr: Any, capacity: int, dtype: Any, device: Any, row_length: int | None) -> Indexed:
     """Pad each row to the longest where that wastes little; otherwise cut the rows into short segments."""
     lengths, width = np.diff(csr.indptr), csr.shape[1]
@@ -99,12 +115,9 @@ def _place_sparse(csr: Any, capacity: int, dtype: Any, device: Any, row_length: 
     counts = np.ones_like(lengths) if whole else -(-lengths // k)
     starts = np.append(0, counts.cumsum())
     rows = np.repeat(np.arange(capacity, dtype=np.int32), counts)
-    filled = lengths[rows] - k * (np.arange(len(rows)) - starts[rows])
-    used = np.arange(k) < filled[:, None]
-    stored = capacity if whole else bucket(len(rows))
-    columns, values = _zeros((stored, k), np.int32), _zeros((stored, k), dtype)
-    columns[:] = width
-    columns[: len(rows)][used], values[: len(rows)][used] = csr.indices[: csr.nnz], csr.data[: csr.nnz]
+    stored, edges = capacity if whole else bucket(len(rows)), np.pad(csr.indptr, (0, capacity - csr.shape[0]), "edge")
+    begins = edges[rows] + k * (np.arange(len(rows)) - starts[rows])
+    columns, values = _segments(csr, begins, edges[rows + 1], stored, k, dtype)
     if whole:
         return Indexed(send(columns, device), send(values, device), width=width)
     run = min(RUN_ROWS, capacity)
@@ -136,7 +149,7 @@ def place(
     if isinstance(codes := matrix.indexed, Codes):
         columns = padded(codes.columns, capacity, np.int32, device, fill=codes.width)
         values = None if codes.values is None else padded(codes.values, capacity, dtype, device)
-        parts.append(Indexed(columns, values, width=codes.width))
+        parts.append(Indexed(columns, values, width=codes.width, last_factor=codes.last_factor))
     elif matrix.indexed is not None:
         parts.append(_place_sparse(matrix.indexed, capacity, dtype, device, row_length))
     order = None if matrix.order is None else np.append(np.arange(intercept), intercept + matrix.order).astype(np.int32)

@@ -66,7 +66,6 @@ class Gaussian(BuiltIn):
 
 
 def _binomial_deviance(z: Array, y: Array, link: Link) -> Array:
-    # Written so that 0/1 responses, the usual case, take logarithms of 1 alone.
     entropy = y * log_positive(y) + (1 - y) * log_positive(1 - y)
     return 2 * (entropy - y * link.log_mean(z) - (1 - y) * link.log_complement(z))
 
@@ -151,7 +150,7 @@ class Gamma(BuiltIn):
         name="gamma",
         log_partition=lambda eta: -jnp.log(-eta),
         natural=lambda mean: -1 / mean,
-        deviance=lambda z, y, link: 2 * exp_remainder(jnp.log(y) - link.log_mean(z)),
+        deviance=lambda z, y, link: 2 * exp_remainder(log_positive(y) - link.log_mean(z)),
         log_peak=lambda y, dispersion: poisson_peak(1 / dispersion) - jnp.log(y * dispersion),
         sampler=lambda rng, mean, dispersion: rng.gamma(1 / dispersion, mean * dispersion),
     )

@@ -6,16 +6,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxglm.linalg import solve_semidefinite
+
 Function = Callable[[Array], Array]
 MAX_STEPS = 400
 
 
 def _divide(jacobian: Array, residual: Array) -> Array:
-    """jacobian⁻¹·residual, with a ridge that lets a flat direction be."""
-    if residual.ndim == 0:
-        return residual / jacobian
-    precision = jnp.finfo(residual.dtype)
-    return jnp.linalg.solve(jacobian + jnp.diag(100 * precision.eps * jnp.diag(jacobian) + precision.tiny), residual)
+    return solve_semidefinite(jacobian, residual) if residual.ndim else residual / jacobian
 
 
 def _damped_newton(residual: Function, merit: Function, start: Array, negligible: Array | float) -> Array:

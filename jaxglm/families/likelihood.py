@@ -11,6 +11,7 @@ from jax import Array
 from jaxglm.families import inversion
 from jaxglm.families.family import Family
 from jaxglm.families.links import Link
+from jaxglm.linalg import solve_semidefinite
 
 
 @jax.tree_util.register_dataclass
@@ -102,7 +103,7 @@ class Likelihood:
         """(T − μ)² / V(μ), as the squared score over the information, which holds in the tails."""
         slope, information = self.loss_and_slope(z, y)[1], self.curvature(z, y, True)
         if self.shape:
-            return slope @ jnp.linalg.pinv(information, hermitian=True) @ slope
+            return slope @ solve_semidefinite(information, slope)
         return jnp.where(slope == 0, 0, slope * (slope / jnp.where(slope == 0, 1, information)))
 
     def log_density(self, z: Array, y: Array, dispersion: Array, weight: Array) -> Array:

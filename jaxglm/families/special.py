@@ -6,6 +6,7 @@ Each branch of a `where` gets a harmless argument when it is not taken, or its N
 import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -19,8 +20,39 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     return value
 
 
+def _log_of_ratio(above: Array, below: Array, doublings: Array) -> Array:
+    """log(2^doublings · (1 + s)/(1 − s)), for s = above/below within ±0.172."""
+    s = above / below
+    return s * _polynomial(s * s, [2 / k for k in range(1, 23, 2)]) + doublings * math.log(2)
+
+
+# JAX 0.10 takes float64 logarithms one at a time on a CPU. These two are plain arithmetic, which it vectorises.
+@jax.custom_jvp
+def _log(x: Array) -> Array:
+    """For positive, finite x."""
+    if x.dtype != jnp.float64:
+        return jnp.log(x)
+    bits = lax.bitcast_convert_type(x, jnp.int64)
+    doublings = (bits - 0x3FE6A09E667F3BCD) >> 52  # the bits of √½, so that the rest lies from √½ to √2
+    rest = lax.bitcast_convert_type(bits - (doublings << 52), x.dtype)
+    return _log_of_ratio(rest - 1, rest + 1, doublings.astype(jnp.int32).astype(x.dtype))
+
+
+@jax.custom_jvp
+def _log1p(x: Array) -> Array:
+    """For x from 0 to 1."""
+    if x.dtype != jnp.float64:
+        return jnp.log1p(x)
+    high = (x > math.sqrt(2) - 1).astype(x.dtype)
+    return _log_of_ratio(x - high, x + 2 + high, high)
+
+
+_log.defjvps(lambda tangent, _, x: tangent / x)
+_log1p.defjvps(lambda tangent, _, x: tangent / (1 + x))
+
+
 def _softplus_excess(x: Array) -> Array:
-    return jnp.log1p(jnp.exp(jnp.where(x > 0, -x, x)))
+    return _log1p(jnp.exp(jnp.where(x > 0, -x, x)))
 
 
 def softplus(x: Array) -> Array:
@@ -39,6 +71,7 @@ def log1mexp(x: Array) -> Array:
     return jnp.where(near, jnp.log(-jnp.expm1(jnp.where(near, x, -1))), jnp.log1p(-jnp.exp(jnp.where(near, -1, x))))
 
 
+@jax.custom_jvp
 def exp_remainder(x: Array) -> Array:
     """eˣ − 1 − x."""
     small = jnp.abs(x) < 0.03
@@ -47,9 +80,19 @@ def exp_remainder(x: Array) -> Array:
     return jnp.where(small, series, jnp.exp(x) - 1 - x)
 
 
+@jax.custom_jvp
+def _expm1(x: Array) -> Array:
+    return exp_remainder(x) + x
+
+
+# Differentiating the series would treble the work, and `jnp.expm1` has a derivative of zero far to the left.
+exp_remainder.defjvps(lambda tangent, _, x: tangent * _expm1(x))
+_expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
+
+
 def log_positive(x: Array) -> Array:
     """log x, and 0 at x = 0, for terms that are multiplied by x."""
-    return jnp.log(jnp.where(x > 0, x, 1))
+    return _log(jnp.where(x > 0, x, 1))
 
 
 def log_normal_cdfs(x: Array) -> tuple[Array, Array]:
@@ -71,10 +114,10 @@ def stirling_error(x: Array) -> Array:
     high = jnp.where(small, x + 8, x)
     series = _polynomial((1 / high) ** 2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156])
     shrunk = math.prod((low + k) / (low + 8) for k in range(1, 8))
-    return series / high + jnp.where(small, (low + 0.5) * jnp.log1p(8 / low) - 8 - jnp.log(shrunk), 0)
+    return series / high + jnp.where(small, (low + 0.5) * _log(1 + 8 / low) - 8 - _log(shrunk), 0)
 
 
 def poisson_peak(x: Array) -> Array:
     """log(xˣ·e⁻ˣ / x!): the log-probability of a Poisson count at its own mean."""
     positive = jnp.where(x > 0, x, 1)
-    return jnp.where(x > 0, -(LOG_TWO_PI + jnp.log(positive)) / 2 - stirling_error(positive), 0)
+    return jnp.where(x > 0, -(LOG_TWO_PI + _log(positive)) / 2 - stirling_error(positive), 0)

@@ -13,13 +13,13 @@ from jaxglm.fitting.descent import HISTORY, descend, null_of
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.plan import Plan, choose
 from jaxglm.fitting.problem import Points, Problem, groups
+from jaxglm.objective.lanes import Common
 from jaxglm.objective.sources import Memory
 from jaxglm.solvers.compiled import minimise
 from jaxglm.solvers.status import Status
 
 MAX_ITER = 100
 MAX_INEXACT_ITER = 2000
-PATIENCE = 8  # iterations that a group waits for its slowest lane, before the stragglers are regrouped
 
 
 def put(results: Arrays, index: np.ndarray, part: Arrays, count: int) -> None:
@@ -50,50 +50,54 @@ def _solve_alike(problem: Problem, points: Points, start: np.ndarray, count: int
     plan = choose(problem, points, count)
     if plan.stages or plan.screens:
         return _in_waves(problem, points, start, plan)
-    max_iter = MAX_ITER if problem.options.max_iter is None else problem.options.max_iter
-    hurried = points.size > plan.width and max_iter > PATIENCE
-    results = _compiled(problem, points, start, plan, PATIENCE if hurried else max_iter)
-    if hurried and len(slow := np.flatnonzero(results["status"] == Status.MAX_ITER.code)):
-        rest = _compiled(problem, points.take(slow), results["coef"][slow], plan, max_iter - PATIENCE)
-        put(results, slow, rest | {"n_iter": rest["n_iter"] + PATIENCE}, points.size)
-    return results
+    return _compiled(problem, points, start, plan)
 
 
-def _compiled(problem: Problem, points: Points, start: np.ndarray, plan: Plan, max_iter: int) -> Arrays:
-    width, monitor = plan.width, problem.monitor
-    settings = np.full(width, plan.tol, problem.dtype), np.full(width, max_iter, np.int32)
+def _compiled(problem: Problem, points: Points, start: np.ndarray, plan: Plan, spent: Any = None) -> Arrays:
+    """Each group in one compiled loop. Lanes that lag behind theirs are regrouped, with the iterations `spent`."""
+    width, monitor, max_iter = plan.width, problem.monitor, problem.options.max_iter
+    limits = np.full(points.size, MAX_ITER if max_iter is None else max_iter, np.int32) - (
+        0 if spent is None else spent
+    )
+    stragglers = Common(np.int32(width // 8 if spent is None and points.size > 4 * width else 0))
 
-    def solve(index: Any) -> Arrays:
+    def solve(index: np.ndarray) -> Arrays:
         group = points if width == points.size == 1 else points.take(index)
 
         def compute(_: str) -> Arrays:
-            task, args = problem.task(group), (start[index], problem.penalty(group), *settings)
+            task, tol = problem.task(group), np.full(width, plan.tol, problem.dtype)
+            args = start[index], problem.penalty(group), tol, limits[index], stragglers
             assert isinstance(task.source, Memory)
             [result] = task.source.run(minimise, task.lanes, args, {"history": HISTORY * (width == 1)}, split=False)
             return {key: np.asarray(values) for key, values in result.items()}
 
-        result = monitor.recall("fits", (group, start[index], max_iter), compute)
-        monitor.advance(len(set(index.tolist())), "fit")
+        result = monitor.recall("fits", (group, start[index], limits[index]), compute)
+        monitor.advance(index[-1] - index[0] + 1, "fit")
         return result
 
     monitor.expect(points.size, "fit")
-    return problem.in_groups(solve, points.size, width)
+    results = problem.in_groups(solve, points.size, width, compiled=True)
+    if stragglers.value and len(slow := np.flatnonzero(results["status"] == Status.RUNNING.code)):
+        rest = _compiled(problem, points.take(slow), results["coef"][slow], plan, results["n_iter"][slow])
+        put(results, slow, rest | {"n_iter": rest["n_iter"] + results["n_iter"][slow]}, points.size)
+    return results
 
 
-def solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan, name: str) -> Arrays:
+def solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan, kept: dict, name: str) -> Arrays:
     """One group of lanes, side by side."""
     if plan.screens:
 
         def restricted(problem: Problem, start: np.ndarray) -> Arrays:
             inner = choose(problem, group, group.size, screen=False)
-            return solve_group(problem, group, start, inner._replace(width=group.size), name)
+            inner = inner._replace(width=group.size, tol=plan.tol if inner.stages else inner.tol)
+            return solve_group(problem, group, start, inner, {}, name)
 
         return screening.solve(problem, group, start, restricted)
     limit = problem.options.max_iter
     if not plan.stages:
-        return _compiled(problem, group, start, plan, MAX_ITER if limit is None else limit)
+        return _compiled(problem, group, start, plan)
     limit = (MAX_ITER if all(stage.exact for stage in plan.stages) else MAX_INEXACT_ITER) if limit is None else limit
-    return descend(problem.task(group), problem.penalty(group), start, plan, limit, problem.monitor, name)
+    return descend(problem.task(group), problem.penalty(group), start, plan, limit, problem.monitor, name, kept)
 
 
 def _in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan) -> Arrays:
@@ -107,6 +111,7 @@ def _in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan) -
         spread = np.unique(np.linspace(0, len(lead) - 1, plan.width).round().astype(int))
         order = np.concatenate([lead[spread], np.delete(order, spread)])
     results: Arrays = {}
+    kept: dict = {}
     solved, monitor = np.zeros(points.size, bool), problem.monitor
     if points.size > 1:
         monitor.expect(points.size, "fit")
@@ -114,7 +119,9 @@ def _in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan) -
         group, begin = points.take(index), start[index]
         for k in np.flatnonzero(np.isnan(begin[:, 0])) if solved.any() else ():
             begin[k] = _warm_start(points, index[k], solved & (path == path[index[k]]), results["coef"], begin[k])
-        part = monitor.recall("fits", (group, start[index]), partial(solve_group, problem, group, begin, plan))
+        if monitor.journal is not None:
+            kept.clear()  # a resumed batch would not have it, and must come to the same result
+        part = monitor.recall("fits", (group, start[index]), partial(solve_group, problem, group, begin, plan, kept))
         put(results, index, part, points.size)
         solved[index] = part["status"] == Status.CONVERGED.code
         monitor.advance(len(set(index.tolist())), "fit")

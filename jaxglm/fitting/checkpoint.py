@@ -83,7 +83,9 @@ def running(problem: Problem, intake: Intake, **more: Any) -> Iterator[None]:
             folder = folder / f"process-{jax.process_index()}" if devices.across_hosts else folder
             problem.monitor.journal = Journal(folder, _identity(problem, intake, more))
             problem.monitor.agree = devices.gather
+    finished = False
     try:
         yield
+        finished = True
     finally:
-        problem.monitor.close()
+        problem.monitor.close(finished)

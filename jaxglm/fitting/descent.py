@@ -1,22 +1,22 @@
 """Newton's method driven from the host, a pass at a time, through a plan's stages of ever better curvature."""
 
-import functools
 from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxglm.compiling import program
 from jaxglm.fitting.monitor import Arrays, Monitor
 from jaxglm.fitting.plan import Plan, Stage
 from jaxglm.fitting.problem import Task
 from jaxglm.objective import passes
-from jaxglm.objective.lanes import Common, Lanes, map_lanes, over_lanes
-from jaxglm.objective.sources import Source, Stream
+from jaxglm.objective.lanes import Common, Lanes, full_precision, map_lanes, over_lanes
+from jaxglm.objective.sources import Memory, Source, Stream
 from jaxglm.penalty import Penalty
 from jaxglm.solvers import newton
 from jaxglm.solvers.compiled import MEMORY
-from jaxglm.solvers.curvature import Columns, DenseModel, DiagonalModel, Model, SharedModel
+from jaxglm.solvers.curvature import ArrowModel, Columns, DenseModel, DiagonalModel, Model, SharedModel
 from jaxglm.solvers.start import Null, null_model, pinned
 from jaxglm.solvers.status import Status
 
@@ -26,7 +26,7 @@ HISTORY = 128  # iterations of a single fit whose objective is kept
 ROUGH_LIMIT = 1e-5  # a float32 Gram matrix says nothing of eigenvalues below this
 
 
-@functools.partial(jax.jit, static_argnums=(2, 3))
+@program(2, 3)
 def _null(lanes: Lanes, survey: passes.Sums, width: int, intercept: bool) -> Null:
     def one(lane: Lanes, survey: passes.Sums) -> Null:
         return null_model(lane.likelihood.value.with_params(lane.params), survey, width, intercept)
@@ -36,12 +36,12 @@ def _null(lanes: Lanes, survey: passes.Sums, width: int, intercept: bool) -> Nul
 
 def null_of(task: Task, width: int, source: Source | None = None) -> Null:
     survey = (source or task.source).total(passes.survey, task.lanes)
-    return jax.tree.map(np.asarray, _null(task.lanes, survey, width, task.source.layout.intercept))
+    return jax.tree.map(np.asarray, _null(task.lanes, survey, width, task.source.layout.intercept, effort="none"))
 
 
-@functools.partial(jax.jit, static_argnums=0)
-def _mapped(function: Any, *args: Any) -> Any:
-    return over_lanes(function, len(args[0]["weight"]), *args)
+@program(0)
+def _mapped(function: Any, sums: passes.Sums, *args: Any) -> Any:
+    return over_lanes(function, len(sums["weight"]), sums, *args)
 
 
 def _update(sums: passes.Sums, state: newton.State, *rest: Any) -> newton.State:
@@ -52,10 +52,24 @@ def _shared(sums: passes.Sums, penalty: Penalty, columns: Common) -> SharedModel
     return SharedModel.build(sums, penalty, columns)._replace(columns=Common(None))
 
 
-@functools.partial(jax.jit, static_argnums=2)
-def _columns(sums: passes.Sums, ridge: Any, smooth: bool) -> Columns:
-    with jax.default_matmul_precision("highest"):
-        return Columns.build(jax.tree.map(lambda array: array[0], sums), ridge, smooth)
+@program(2, 3)
+def _columns(sums: passes.Sums, ridge: Any, smooth: bool, rough: bool) -> Columns:
+    with full_precision():
+        return Columns.build(jax.tree.map(lambda array: array[0], sums), ridge, smooth, rough)
+
+
+def _running(state: newton.State) -> np.ndarray:
+    return np.asarray(state.status) == RUNNING
+
+
+def _too_slow(trail: list[np.ndarray], running: np.ndarray, passes: float) -> bool:
+    """Whether, at the recent pace, more than so many passes remain. `trail` holds the log distance to go at each."""
+    if len(trail) < max(5, passes / 2):
+        return False
+    back = len(trail) // 2
+    with np.errstate(invalid="ignore"):
+        hopeful = trail[-1] * back <= (trail[-1 - back] - trail[-1]) * passes
+    return len(trail) > 4 * passes or not hopeful[running].all()
 
 
 @dataclass
@@ -68,14 +82,20 @@ class Descent:
     monitor: Monitor
     name: str  # under which its passes are filed in a checkpoint
     sample: Source | None
+    kept: dict[Stage, Common]  # what one group of a batch leaves for the next
+    warm: bool  # the start is near the optimum, so the first curvature will last
+    ceiling: float = np.inf  # a first value above this means that the start is worse than none
 
-    @property
-    def _width(self) -> int:
-        return self.task.points.size
+    def _each(self, value: Any) -> np.ndarray:
+        return np.full(self.task.points.size, value)
+
+    def _mapped(self, function: Any, *args: Any) -> Any:
+        if self.penalty.smooth and self.null.coef.size <= 256:
+            return _mapped(function, *args, effort="none")
+        return _mapped(function, *args, effort="some" if self.task.points.size == 1 else "full")
 
     def _pass(self, source: Source, lanes: Lanes, coef: Any, expected: Any, **request: Any) -> passes.Sums:
-        if request.get("curvature"):
-            request["convex"] = not self.penalty.smooth
+        request |= {"convex": not self.penalty.smooth} if request else {}
         inputs = (coef, expected, request, source.n_rows)
         sums = self.monitor.recall(
             self.name, inputs, lambda _: source.total(passes.sums, lanes, coef, expected, **request)
@@ -83,137 +103,172 @@ class Descent:
         self.monitor.advance(source is self.task.source, "pass")
         return sums
 
-    def _model(self, stage: Stage, state: newton.State, sums: passes.Sums, detect: bool) -> Model:
-        """Build the stage's model at the trial, making any pass that it needs beyond `sums`."""
-        lanes, source = self.task.lanes, self.sample if stage.sampled and self.sample else self.task.source
-        everywhere = np.ones(self._width, bool)
-        if stage.model == "diagonal":
-            return _mapped(DiagonalModel.build, sums, self.penalty, everywhere & source.layout.intercept)
-        if stage.model == "dense":
-            if "gram" not in sums:
-                sums = self._pass(source, lanes, state.trial, everywhere, curvature="dense", rough=stage.rough)
-            held = pinned(self.null.flat, self.penalty.unpenalised)
-            return _mapped(DenseModel.build, sums, self.penalty, held, state.aliased, everywhere & detect)
-        # One lane in the middle of those still running lends its weights to all, on the rows of every fold.
-        running = np.flatnonzero(np.asarray(state.status) == RUNNING)
-        middle = running[len(running) // 2 :][:1]
-        lane = map_lanes(lambda values: values[middle], lanes)._replace(fold=np.array([-1]))
-        gram = self._pass(
-            source, lane, np.asarray(state.trial)[middle], everywhere[:1], curvature="columns", rough=stage.rough
+    def _request(self, stage: Stage, rebuild: bool) -> dict[str, Any]:
+        """The curvature that a pass over all the rows should bring with its gradient."""
+        if stage.model == "shared":
+            return {"curvature": "stiffness"} if rebuild or self.null.flat.shape[1] == 1 else {}
+        return {"curvature": stage.model, "rough": stage.rough} if rebuild and not stage.sampled else {}
+
+    def _model(self, stage: Stage, state: newton.State, sums: passes.Sums, first: bool) -> Model:
+        """The stage's model at the trial, from `sums` and from any further pass that it needs."""
+        lanes, source, yes = (
+            self.task.lanes,
+            self.sample if stage.sampled and self.sample else self.task.source,
+            self._each(True),
         )
-        columns = Common(_columns(gram, self.penalty.ridge[middle[0], :: self.null.flat.shape[1]], self.penalty.smooth))
+        if stage.model == "shared":
+            if not (first and self.warm and stage in self.kept):
+                self.kept[stage] = self._columns(stage, state, source)
+            return self._mapped(_shared, sums, self.penalty, self.kept[stage])._replace(columns=self.kept[stage])
         if "stiffness" not in sums:
-            sums = self._pass(self.task.source, lanes, state.trial, everywhere, curvature="stiffness")
-        return _mapped(_shared, {key: sums[key] for key in ("weight", "stiffness")}, self.penalty, columns)._replace(
-            columns=columns
+            sums = self._pass(source, lanes, state.trial, yes, curvature=stage.model, rough=stage.rough)
+        if stage.model == "diagonal":
+            return self._mapped(DiagonalModel.build, sums, self.penalty, self._each(source.layout.intercept))
+        if stage.model == "arrow":
+            order = np.append(np.arange(source.layout.intercept), source.layout.intercept + source.shape.positions)
+            return self._mapped(
+                ArrowModel.build, sums, self.penalty, np.tile(order, (len(yes), 1)), state.aliased, yes & first
+            )
+        held = pinned(self.null.flat, self.penalty.unpenalised)
+        return self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
+
+    def _columns(self, stage: Stage, state: newton.State, source: Source) -> Common:
+        """One lane, from the middle of those still running, lends its weights to all, on the rows of every fold."""
+        running = np.flatnonzero(_running(state))
+        middle = running[len(running) // 2 :][:1]
+        lane = map_lanes(lambda values: values[middle], self.task.lanes)._replace(fold=np.array([-1]))
+        coef, ridge = np.asarray(state.trial)[middle], self.penalty.ridge[middle[0], :: self.null.flat.shape[1]]
+        gram = self._pass(source, lane, coef, np.ones(1, bool), curvature="columns", rough=stage.rough)
+        return Common(_columns(gram, ridge, self.penalty.smooth, stage.rough))
+
+    def _trusts(self, stage: Stage, model: Any) -> bool:
+        """A sample or float32 may see a dependence that is not there, and only the full Hessian sees one as R does."""
+        if stage is self.plan.stages[-1] or stage.model == "diagonal":
+            return True
+        model = model.columns.value if isinstance(model, SharedModel) else model
+        sound = (np.asarray(model.conditioning) > ROUGH_LIMIT * stage.rough).all()
+        return bool(sound and not np.asarray(model.aliased).any())
+
+    def _is_stale(self, stage: Stage, state: newton.State, count: int) -> bool:
+        if count == 0:
+            return True
+        if stage.exact:
+            # Once Newton's steps shrink quickly, the last Hessian is as good as a new one.
+            running, quadratic = _running(state), self.task.lanes.likelihood.value.quadratic
+            near = (np.asarray(state.decrement) < 1e-7 * np.asarray(state.dispersion))[running].all()
+            quick = (np.asarray(state.contraction)[running] < 1e-3).all() and (quadratic or near or count > 1)
+            return not quick or bool(np.asarray(state.expected)[running].any())
+        doubling = not (count + 2) & (count + 1)  # passes 2, 6, 14, 30, …
+        if stage.model == "diagonal":
+            return doubling and count != 6
+        return (
+            doubling and stage.model == "shared" and count >= (2 if self.task.points.size > 1 and not self.warm else 14)
         )
 
-    def _trusts(self, stage: Stage, model: Model, state: newton.State) -> bool:
-        """Whether a model made cheaply is sound: a sample or float32 may see a dependence that is not there."""
-        if not (stage.sampled or stage.rough):
-            return True
-        model = model.columns.value if isinstance(model, SharedModel) else model  # type: ignore[assignment]
-        conditioning, aliased = np.asarray(model.conditioning), np.asarray(model.aliased)
-        return bool((conditioning > (ROUGH_LIMIT if stage.rough else 0)).all() and not aliased.any())
+    def _step(self, stage: Stage, state: newton.State, sums: passes.Sums, model: Model, tol: Any, fresh: bool) -> Any:
+        rule = (
+            np.asarray(tol, self.null.coef.dtype),
+            np.int32(self.max_iter),
+            fresh and stage.exact,
+            fresh and stage.model in ("dense", "arrow"),
+        )
+        settings = newton.Settings(*map(self._each, rule))
+        return self._mapped(
+            _update, {key: sums[key] for key in FIRST_ORDER}, state, model, self.penalty, self.null, settings
+        )
 
-    def run_stage(self, stage: Stage, state: newton.State, tol: float) -> newton.State:
-        lanes, source, dtype = self.task.lanes, self.task.source, self.null.coef.dtype
-        scalar = self.null.flat.shape[1] == 1
-        model: Any = None
-        initial: Any = None
-        count, redo = 0, False
+    def run_stage(self, stage: Stage, state: newton.State, tol: Any) -> newton.State:
         if stage.exact and not self.penalty.smooth:
             state = state._replace(secants=None)
-
-        def update(sums: passes.Sums, fresh: bool) -> newton.State:
-            # A sample's own noise must not undo, at the last moment, what the corrected model had found.
-            slack = 3 if fresh and count and stage.sampled and stage.model == "dense" else 1
-            values = (
-                dtype.type(slack * tol),
-                np.int32(self.max_iter),
-                stage.exact and fresh,
-                fresh and stage.model == "dense",
-            )
-            settings = newton.Settings(*(np.full(self._width, value) for value in values))
-            return _mapped(
-                _update, {key: sums[key] for key in FIRST_ORDER}, state, model, self.penalty, self.null, settings
-            )
-
-        while (running := np.asarray(state.status) == RUNNING).any() and count < stage.passes:
-            rebuild = redo or count in stage.refresh
-            if stage.exact and count:
-                # Once Newton's steps shrink quickly, the last Hessian is as good as a new one.
-                contraction = np.asarray(state.contraction)[running]
-                quick = (contraction < 1e-3).all() and (lanes.likelihood.value.quadratic or count > 1)
-                rebuild = redo or not quick or bool(np.asarray(state.expected)[running].any() and count > 1)
-            request: dict[str, Any] = {}
-            if stage.model == "shared" and (scalar or rebuild):
-                request = {"curvature": "stiffness"}
-            elif rebuild and not stage.sampled:
-                request = {"curvature": stage.model, "rough": stage.rough}
-            expected = state.expected if stage.exact else np.ones(self._width, bool)
-            sums = self._pass(source, lanes, state.trial, expected, **request)
-            if rebuild and (model is None or np.isfinite(np.asarray(sums["loss"])[running]).any()):
-                model = self._model(stage, state, sums, count == 0)
-                if not self._trusts(stage, model, state) and np.isfinite(np.asarray(sums["loss"])).all():
+        models: list[Any] = []  # the first and the latest
+        count, redo = 0, False
+        trail: list[np.ndarray] = []
+        while (running := _running(state)).any() and not _too_slow(trail, running, stage.passes):
+            rebuild = redo or self._is_stale(stage, state, count)
+            expected = state.expected if stage.exact else self._each(True)
+            sums = self._pass(self.task.source, self.task.lanes, state.trial, expected, **self._request(stage, rebuild))
+            values = np.asarray(sums["loss"]) / np.asarray(sums["weight"])
+            if self.ceiling < np.inf and not values[0] <= self.ceiling:
+                state, self.ceiling = newton.init(self._feasible(self.null.coef), MEMORY, HISTORY), np.inf
+                continue
+            self.ceiling = np.inf
+            if rebuild and (not models or np.isfinite(values[running]).any()):
+                models[1:] = [self._model(stage, state, sums, count == 0)]
+                if not self._trusts(stage, models[-1]) and np.isfinite(values).all():
                     break
-            initial = initial or model
-            new = update(sums, rebuild)
-            status = np.asarray(new.status)
-            if stage.model != "shared" and not stage.exact and not rebuild and (status[running] == CONVERGED).any():
-                # Only curvature from this very point may end a fit. A sample's is at most 64 times too great.
-                if stage.model == "diagonal":
-                    sums = self._pass(source, lanes, state.trial, expected, curvature="diagonal", rough=False)
-                model = self._model(stage, state, sums, False)
-                if not self._trusts(stage, model, state):
+            new = self._step(stage, state, sums, models[-1], tol, rebuild)
+            stopping = (np.asarray(new.status)[running] == CONVERGED).any()
+            doubtful = stage.model == "dense" if self.penalty.ridge[:, 1:].all() else stage.model != "shared"
+            if stopping and not rebuild and not stage.exact and doubtful:
+                # Only curvature from this very point may end the fit. The slack allows for a sample's own noise.
+                models[1:] = [self._model(stage, state, sums, False)]
+                if not self._trusts(stage, models[-1]):
                     break
-                new = update(sums, True)
+                new = self._step(stage, state, sums, models[-1], 3 * tol, True)
+            # A model that was made at a rejected trial is of no use.
             redo = rebuild and bool(np.asarray(new.rejections)[running].any())
             state, count = new, count + 1
-        return self._unbounded(state, initial, model) if stage.model == "diagonal" and count else state
+            with np.errstate(all="ignore"):
+                trail.append(np.log(np.asarray(state.decrement) / np.asarray(state.dispersion) / tol**2))
+        return self._unbounded(state, models[0], models[-1]) if stage.model == "diagonal" and models else state
 
     def _unbounded(self, state: newton.State, initial: DiagonalModel, last: DiagonalModel) -> newton.State:
         """Without a Hessian, separation shows as a column whose curvature has vanished while its slope has not."""
         state = jax.tree.map(np.asarray, state)
         before, after = (np.asarray(model.spread).reshape(state.coef.shape) for model in (initial, last))
-        running_off = self.penalty.unpenalised & (after < 1e-6 * before) & (np.abs(state.gradient) > 0.01 * after)
+        running_off = self.penalty.unpenalised & (after < 1e-4 * before) & (np.abs(state.gradient) > 0.1 * after)
         found = running_off.any(axis=1)
         step = np.where(found[:, None], running_off * -np.sign(state.gradient), state.step)
         return state._replace(step=step, status=np.where(found, np.int32(Status.SEPARATION.code), state.status))
 
-    def _piloted(self, start: np.ndarray) -> np.ndarray:
-        """A start from a quick fit to the sample, which stops well within its own noise."""
-        assert self.sample is not None
-        pilot = replace(self, task=self.task._replace(source=self.sample), max_iter=6)
-        stage = Stage("dense", 8, rough=self.plan.stages[0].rough)
-        tol = 0.3 * (start.shape[1] / self.sample.n_rows) ** 0.5
-        return np.asarray(pilot.run_stage(stage, newton.init(start, MEMORY, HISTORY), tol).coef)
+    def _feasible(self, coef: np.ndarray) -> np.ndarray:
+        return coef if self.penalty.lower is None else np.clip(coef, self.penalty.lower, self.penalty.upper)
 
-    def run(self, start: np.ndarray, history: int) -> Arrays:
+    def _piloted(self, start: np.ndarray, sample: Source) -> np.ndarray:
+        """A start from a quick fit to the sample, which stops well within its own noise."""
+        stage = Stage("dense", 2, rough=self.plan.stages[0].rough)
+        pilot = replace(
+            self, task=self.task._replace(source=sample), plan=self.plan._replace(stages=(stage,)), max_iter=5
+        )
+        state = pilot.run_stage(stage, newton.init(start, MEMORY, HISTORY), (start.shape[1] / sample.n_rows) ** 0.5)
+        at_null = float(np.asarray(state.history)[0, 0])
+        self.ceiling = at_null + abs(at_null) / 2 if np.isfinite(at_null) else np.inf
+        return np.asarray(state.coef)
+
+    def run(self, start: np.ndarray) -> Arrays:
         cold = np.isnan(start[:, :1])
-        start = np.where(cold, self.null.coef, start)
-        start = start if self.penalty.lower is None else np.clip(start, self.penalty.lower, self.penalty.upper)
+        start = self._feasible(np.where(cold, self.null.coef, start))
         if self.plan.pilot and self.sample is not None and cold.all() and not self.null.on_edge.any():
-            start = self._piloted(start)
-        state = newton.init(start, MEMORY, history)
-        stages = [stage for stage in self.plan.stages if self.sample or not (stage.sampled and stage.model == "dense")]
+            start = self._piloted(start, self.sample)
+        state, stages = newton.init(start, MEMORY, HISTORY if len(start) == 1 else 0), self.plan.stages
         for number, stage in enumerate(stages):
             if number:
                 state = jax.tree.map(np.asarray, state)
                 settled = [Status.MAX_ITER.code, Status.INVALID_START.code] + [CONVERGED] * (not stage.confirms)
                 settled += [Status.SEPARATION.code, Status.BOUNDARY.code] * stages[number - 1].exact
-                state = newton.restart(state, ~np.isin(state.status, settled))
-            state = self.run_stage(stage, state, self.plan.tol)
+                if not (again := ~np.isin(state.status, settled)).any():
+                    continue
+                state = newton.restart(state, again)
+            state = self.run_stage(
+                stage, state, self.plan.tol * np.where(self.task.points.fold < 0, 1, self.plan.fold_slack)
+            )
         return jax.tree.map(np.asarray, newton.outcome(state, self.null))
 
 
 def descend(
-    task: Task, penalty: Penalty, start: np.ndarray, plan: Plan, max_iter: int, monitor: Monitor, name: str
+    task: Task, penalty: Penalty, start: np.ndarray, plan: Plan, max_iter: int, monitor: Monitor, name: str, kept: dict
 ) -> Arrays:
-    sample = task.source.sample(plan.sample) if plan.sample else None
+    source, first, yes = task.source, plan.stages[0], np.ones(len(start), bool)
+    sample = source.sample(plan.sample) if plan.sample else None
+    if isinstance(source, Memory) and isinstance(sample, Memory) and first.model == "dense" and first.sampled:
+        sample.compile_ahead(
+            passes.sums, task.lanes, start, yes, curvature="dense", rough=first.rough, convex=not penalty.smooth
+        )
+        source.compile_ahead(passes.sums, task.lanes, start, yes)
     width = start.shape[1] // int(np.prod(task.lanes.likelihood.value.shape))
     # A stream's sample gives a good enough start, unless it has missed every one of some rare response.
-    null = null_of(task, width, task.source.sample(2**16)) if isinstance(task.source, Stream) else None
+    null = null_of(task, width, source.sample(2**16)) if isinstance(source, Stream) else None
     null = null_of(task, width) if null is None or null.on_edge.any() or not null.weight.all() else null
-    descent = Descent(task, penalty, null, plan, max_iter, monitor, name, sample)
-    return descent.run(start, HISTORY if task.points.size == 1 else 0)
+    return Descent(task, penalty, null, plan, max_iter, monitor, name, sample, kept, not np.isnan(start).any()).run(
+        start
+    )

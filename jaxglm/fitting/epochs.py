@@ -13,12 +13,14 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxglm.compiling import Effort, program
 from jaxglm.design.basis import Basis, deviations
 from jaxglm.fitting.batch import put, solve_points
 from jaxglm.fitting.descent import null_of
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.problem import Points, Problem, Task, groups
 from jaxglm.objective import passes
+from jaxglm.objective.devices import CORES, concurrently
 from jaxglm.objective.lanes import Lanes, over_lanes
 from jaxglm.objective.objective import Objective
 from jaxglm.objective.sources import Memory, Stream
@@ -30,12 +32,12 @@ FULL_BATCH_EPOCHS, MINIBATCH_EPOCHS = 2000, 10
 ROUND_SECONDS = 1.0  # between chances for the host to show progress, save a checkpoint, or see Ctrl-C
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@program(0, 1)
 def _init(recipe: Recipe, epochs: int, setup: Setup, start: Any) -> State:
     return over_lanes(lambda setup, start: Trainer(recipe, setup).init(start, epochs), len(start), setup, start)
 
 
-@functools.partial(jax.jit, static_argnums=0)
+@program(0)
 def _coef(recipe: Recipe, setup: Setup, state: State) -> tuple[Any, Any]:
     def one(setup: Setup, state: State) -> tuple[Any, Any]:
         coef = Trainer(recipe, setup).coef(state.best)
@@ -44,7 +46,7 @@ def _coef(recipe: Recipe, setup: Setup, state: State) -> tuple[Any, Any]:
     return over_lanes(one, len(state.status), setup, state)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@program(0, 1)
 def _run(
     recipe: Recipe, mesh: Mesh | None, placed: Any, lanes: Lanes, setup: Setup, state: State, window: Window
 ) -> State:
@@ -119,6 +121,7 @@ class _Runs:
         problem, devices, size = self.problem, task.source.layout.devices, self.recipe.batch_size
         mesh, validation = devices.mesh if len(devices.all) > 1 else None, problem.validation
         held_out = _placed(validation)[0] if isinstance(validation, Memory) else None
+        effort: Effort = "full" if task.source.n_rows * task.points.size > 2**15 else "some"
         for number, (source, closes) in enumerate(self._windows(task, first)):
             (placed, sizes), recipe = _placed(source), self.recipe
             if mesh is not None and size is not None:
@@ -127,7 +130,9 @@ class _Runs:
                 recipe = recipe._replace(device_rows=min(size, 64 * math.ceil((mean + 8 * mean**0.5 + 8) / 64)))
             window = Window(first, stop, number, closes, np.uint32(self.seed), sizes.sum(), task.source.n_rows)
             lanes = task.lanes._replace(own=source.pieces[0].own)
-            state = jax.block_until_ready(_run(recipe, mesh, (placed, held_out), lanes, setup, state, window))
+            state = jax.block_until_ready(
+                _run(recipe, mesh, (placed, held_out), lanes, setup, state, window, effort=effort)
+            )
         return state
 
     def train(self, points: Points, start: np.ndarray, name: str) -> Arrays:
@@ -139,7 +144,9 @@ class _Runs:
         limits = np.full(width, self.tol, dtype), np.full(width, self.patience or 2**30)
         setup = Setup(hyper, basis, problem.penalty(points), null_of(task, mean.shape[1]), *limits)
         state = _init(self.recipe, self.epochs, setup, start)
-        initial = task.total(passes.sums, _coef(self.recipe, setup, state)[0], np.ones(width, bool))
+        alike = problem.members is None and not points.params and (points.fold == points.fold[0]).all()
+        coef = np.asarray(_coef(self.recipe, setup, state)[0])[: 1 if alike else width]
+        initial = problem.task(points.take(slice(len(coef)))).total(passes.sums, coef, np.ones(len(coef), bool))
 
         epoch, state = monitor.resume(name, state)
         stride = 1
@@ -226,14 +233,22 @@ def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
     for runs, lanes in work:
         _check_penalty(problem, points.take(lanes), runs.recipe.optimizer)
 
-    results: Arrays = {}
-    longest = max(runs.epochs for runs, _ in work)
+    def train(item: tuple[_Runs, np.ndarray]) -> Arrays:
+        runs, index = item
+        group = points.take(index)
+        key = (group._replace(training={k: group.training[k] for k in traced}), runs.recipe.optimizer.text, index)
+        part = problem.monitor.recall("runs", key, functools.partial(runs.train, group, start[index]))
+        margins = [(0, 0), (0, 0), (0, max(runs.epochs for runs, _ in work) - runs.epochs)]
+        return part | {"history": np.pad(part["history"], margins, constant_values=np.nan)}
+
+    # A compiled loop of small steps uses one core, so each core gets a group.
+    threaded = isinstance(problem.source, Memory) and problem.source.layout.devices.one_cpu
+    items = []
     for runs, lanes in work:
-        width = problem.width(len(lanes), 12 * problem.size + 6 * (runs.recipe.batch_size or 0) * problem.classes, 128)
-        for index in groups(lanes, width):
-            group = points.take(index)
-            key = (group._replace(training={k: group.training[k] for k in traced}), runs.recipe.optimizer.text, index)
-            part = problem.monitor.recall("runs", key, functools.partial(runs.train, group, start[index]))
-            history = np.pad(part["history"], [(0, 0), (0, 0), (0, longest - runs.epochs)], constant_values=np.nan)
-            put(results, index, part | {"history": history}, points.size)
+        numbers = 12 * problem.size + 6 * (runs.recipe.batch_size or 0) * problem.classes
+        most = int(np.clip(-(-points.size // CORES), 16, 128)) if threaded else 128
+        items += [(runs, index) for index in groups(lanes, problem.width(len(lanes), numbers, most))]
+    results: Arrays = {}
+    for (_, index), part in zip(items, (concurrently if threaded else map)(train, items), strict=True):
+        put(results, index, part, points.size)
     return results

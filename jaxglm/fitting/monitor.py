@@ -84,6 +84,7 @@ class Monitor:
         self.journal, self._progress, self._started = journal, progress, time.monotonic()
         self.agree: Callable[[Any], list] = lambda value: [value]
         self._bar: Any = None
+        self._interrupted = False
         self._done, self._total, self._unit, self._lock = 0, 0, "pass", threading.Lock()
 
     def recall(self, kind: str, inputs: Any, compute: Callable[[str], Arrays]) -> Arrays:
@@ -121,6 +122,8 @@ class Monitor:
             self._total, self._unit = self._total + total, unit
 
     def advance(self, count: int, unit: str) -> None:
+        if self._interrupted:
+            raise KeyboardInterrupt  # in a worker thread, which the main thread has left behind
         if self._progress is False:
             return
         with self._lock:
@@ -133,7 +136,8 @@ class Monitor:
                 self._bar.total, self._bar.unit, self._bar.n = self._total or None, self._unit, self._done
                 self._bar.refresh()
 
-    def close(self) -> None:
+    def close(self, finished: bool) -> None:
+        self._interrupted = not finished
         if self._bar is not None:
             self._bar.close()
         self.journal, self._bar, self._progress = None, None, False

@@ -1,12 +1,11 @@
-"""How to reach the optimum fastest, for a given shape and device.
+"""How to reach the optimum fastest, for a given shape and device. Every plan gives the same answer."""
 
-Costs are rough nanoseconds on two CPU cores. They choose among methods that all give the same answer.
-"""
-
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from jaxglm.design.matrix import MANY_LEVELS
 from jaxglm.design.placement import bucket
 from jaxglm.fitting.problem import Points, Problem
 from jaxglm.objective.sources import Memory
@@ -14,22 +13,21 @@ from jaxglm.solvers.compiled import LARGEST_HESSIAN
 
 LARGEST_MATRIX = 8192  # coefficients, above which no p × p matrix is formed
 ACCELERATOR_SPEEDUP = 100
-SHORT_PASS = 3e6  # a loop of passes this quick is compiled whole; a longer one can afford the host's attention
+SHORT_PASS = 3e6  # nanoseconds. A loop of such passes is compiled whole; longer ones can afford the host's attention
 
 
 class Stage(NamedTuple):
-    """One kind of curvature. A stage that fails or runs out of passes hands its lanes to the next."""
+    """One kind of curvature. A stage that fails, or is too slow, hands its lanes to the next."""
 
-    model: str  # "dense", "shared" or "diagonal"
-    passes: float = np.inf
+    model: str  # "dense", "arrow", "shared" or "diagonal"
+    passes: float = np.inf  # what the next stage would cost, in gradient passes
     sampled: bool = False
     rough: bool = False  # the Gram matrix is float32
-    refresh: tuple[int, ...] = (0, 2, 6, 14, 30, 62, 126, 254, 510)  # passes on which a stale model is rebuilt
     confirms: bool = False  # it looks again at lanes that have converged
 
     @property
     def exact(self) -> bool:
-        return self.model == "dense" and not self.sampled
+        return self.model in ("dense", "arrow") and not self.sampled
 
 
 class Plan(NamedTuple):
@@ -41,75 +39,160 @@ class Plan(NamedTuple):
     sample: int = 0  # rows, for sampled curvature and for a pilot fit
     pilot: bool = False
     screens: bool = False  # solve on a working set of columns
+    fold_slack: float = 1  # times the tolerance, for fits that give only a held-out score
+
+
+class Costs(NamedTuple):
+    """Rough nanoseconds for one fit, on two CPU cores or on an accelerator."""
+
+    gradient: float  # a pass
+    gram: float  # XᵀWX with one weight a row
+    hessian: float
+    factor: float
+
+    @classmethod
+    def of(cls, problem: Problem, smooth: bool) -> "Costs":
+        source, classes, size = problem.source, problem.classes, problem.size
+        dense, entries = source.shape.n_dense + 1, max(source.layout.devices.gather(source.shape.entries_per_row))
+        speed = 1 if source.layout.devices.on_cpu else ACCELERATOR_SPEEDUP
+        gradient = 0.2 * dense + (0.03 * dense + 1.2 * entries + 4) * classes
+        gram = 0.015 * dense**2 + min(0.6 * entries**2, 0.015 * (size / classes) ** 2) + 0.5 * entries * dense
+        factor = 0.015 * size**3 + (0 if smooth else 100 * size**2)
+        rows = source.n_rows / speed
+        return cls(rows * gradient, rows * gram, rows * gram * classes**2, factor / speed)
+
+    @property
+    def newton(self) -> float:
+        return self.gradient + self.hessian + self.factor
+
+
+@dataclass
+class _Planner:
+    problem: Problem
+    points: Points
+    count: int
+
+    def __post_init__(self) -> None:
+        problem, points, source = self.problem, self.points, self.problem.source
+        self.size, self.columns, self.n_rows = problem.size, problem.size // problem.classes, source.n_rows
+        self.lasso = bool((points.alpha * points.l1_ratio).any())
+        self.penalised = bool(points.alpha.all() and problem.terms.factor[problem.schema.intercept :].all())
+        self.smooth = not self.lasso and problem.terms.lower is None
+        self.rough = problem.dtype == np.float64
+        self.costs = Costs.of(problem, self.smooth)
+        self.one_piece = isinstance(source, Memory) and len(source.layout.devices.all) == 1
+        self.exact = [Stage("dense")] if self.size <= (LARGEST_MATRIX if self.smooth else LARGEST_HESSIAN) else []
+
+    def _plan(self, stages: list[Stage], numbers: float, most: int, tol: float, **more: bool | int) -> Plan:
+        """`numbers` is what a lane holds in memory, and `most` the lanes that a CPU runs side by side."""
+        given, floor = self.problem.options.tol, 0 if self.rough else 1e-5
+        plan = Plan(
+            tuple(stages), self.problem.width(self.count, numbers, most), max(tol, floor) if given is None else given
+        )
+        return plan._replace(**more)  # type: ignore[arg-type]
+
+    @property
+    def _tol(self) -> float:
+        """For methods that gain a digit or so a pass. More digits than any statistic needs are bought only if cheap."""
+        work = self.costs.gradient * max(self.count / 8, 1)
+        if work < 4e6:
+            return 1e-8 if work < 1e6 else 1e-7
+        return (
+            min(2e-7 * self.size**0.5, 1e-5) if self.count == 1 else 1e-5
+        )  # the error is spread over the coefficients
+
+    @property
+    def _sample(self) -> int:
+        """Enough rows that their Hessian is within a few tens of percent, and costs about two passes. 0 for too many."""
+        costs, n_rows = self.costs, self.n_rows
+        rows = np.clip(5 * n_rows * costs.gradient / costs.gram, 10 * self.columns, 300 * self.columns)
+        rows = bucket(int(max(rows / 1.5, n_rows / 64, 3000)))
+        return rows if 5 * rows <= n_rows and self.problem.members is None else 0
+
+    @property
+    def _handover(self) -> float:
+        return 1 + 1.5 * self.costs.newton / self.costs.gradient
+
+    def _last(self) -> list[Stage]:
+        """Only a full Hessian shows all aliasing and separation, so an unpenalised fit ends on one where it can."""
+        affordable = self.costs.newton < 100 * self.costs.gradient + 3e9
+        return [stage._replace(confirms=not self.penalised) for stage in self.exact if affordable]
+
+    def choose(self, screen: bool) -> Plan:
+        problem, costs, solver, source = self.problem, self.costs, self.problem.options.solver, self.problem.source
+        alone = self.count == 1 or problem.members is not None
+        if solver == "newton" and not self.exact:
+            raise ValueError(f"solver='newton' cannot form a {self.size} × {self.size} matrix. Use solver='auto'.")
+        wide = self.columns > np.clip(self.n_rows, 256, 1024)
+        if screen and wide and self.lasso and self.one_piece and source.data is not None and problem.members is None:
+            return self._plan([], 40 * self.size, 8, self._tol, screens=True)
+        if solver == "lbfgs":
+            return self._diagonal()
+        few = alone or solver == "newton" or costs.hessian <= 2 * costs.gradient or costs.newton * self.count <= 1e7
+        if self.one_piece and few and costs.newton <= SHORT_PASS and self.size <= LARGEST_HESSIAN:
+            return self._plan([], 8 * self.size**2, int(np.clip(20 * SHORT_PASS / costs.newton, 8, 256)), 1e-8)
+        if solver == "newton":
+            return self._newton([])
+        if self._has_arrow:
+            return self._newton([Stage("arrow")], 8 * self.size * (self.size - source.shape.last_factor))
+        if (source.shape.indexed is not None and self.columns > 1024 and self.penalised) or (
+            self.columns > LARGEST_HESSIAN and (self.penalised or not self.exact)
+        ):
+            return self._diagonal()
+        if (
+            not self.exact
+            or (not alone and costs.hessian > costs.gradient)
+            or (problem.classes > 1 and self.size > 300)
+        ):
+            return self._shared()
+        stages = [Stage("dense", rough=True)] if self.rough and self.smooth and source.shape.n_dense > 16 else []
+        # A pass over files costs its reading, so it may as well bring a Hessian.
+        worthwhile = costs.hessian > costs.gradient * (1 if isinstance(source, Memory) else 10)
+        if self._sample and self.count == 1 and worthwhile and source.shape.n_dense > 16:
+            stages.insert(0, Stage("dense", self._handover, sampled=True, rough=self.rough and self.smooth))
+        elif self.count == 1 and costs.hessian > 10 * costs.gradient and self.smooth:
+            stages.insert(0, Stage("shared", self._handover, rough=self.rough))
+        return self._newton(stages)
+
+    @property
+    def _has_arrow(self) -> bool:
+        """One categorical has most of the columns, and its diagonal block can be eliminated."""
+        problem, levels = self.problem, self.problem.source.shape.last_factor
+        rest = self.size - levels
+        simple = self.smooth and problem.classes == 1 and not problem.source.layout.own_column
+        return simple and levels > max(rest, MANY_LEVELS) and 0 < rest <= LARGEST_HESSIAN and levels * rest <= 2**26
+
+    def _newton(self, stages: list[Stage], numbers: float | None = None) -> Plan:
+        """These stages, and then the Hessian in full."""
+        sample, costs, first = self._sample, self.costs, (stages + self.exact)[0]
+        cheap = sample * costs.hessian < self.n_rows * costs.gradient and 16 * sample <= self.n_rows
+        pilot = self.count == 1 and 0 < sample and cheap and first.model == "dense"
+        if first.model == "shared":
+            stages = [
+                stage._replace(confirms=k == 1 and not self.penalised) for k, stage in enumerate(stages + self.exact)
+            ]
+        else:
+            stages = stages + self.exact
+        tol = 1e-7 if first.exact else self._tol
+        return self._plan(
+            stages, numbers or 8 * self.size**2, 32, tol, sample=sample * (pilot or first.sampled), pilot=pilot
+        )
+
+    def _diagonal(self) -> Plan:
+        last = self._last()
+        return self._plan(
+            [Stage("diagonal", max(self._handover, 200) if last else np.inf), *last], 60 * self.size, 32, self._tol / 10
+        )
+
+    def _shared(self) -> Plan:
+        last = self._last()
+        passes = self._handover * min(self.count, 4) if last else np.inf
+        sample = self._sample if self.costs.gram > self.costs.gradient * self.count / 4 else 0
+        first = Stage("shared", passes, bool(sample), self.rough)
+        plan = self._plan([first, *(last or [Stage("shared")])], 60 * self.size, 32, self._tol, sample=sample)
+        return plan._replace(fold_slack=20 if self.problem.options.tol is None else 1)
 
 
 def choose(problem: Problem, points: Points, count: int, screen: bool = True) -> Plan:
     """The plan for points that are alike in their kind of penalty, out of a batch of `count`."""
-    source, options, size, classes = problem.source, problem.options, problem.size, problem.classes
-    columns, n, d, k = size // classes, source.n_rows, source.shape.n_dense + 1, source.shape.entries_per_row
-    devices, in_memory = source.layout.devices, isinstance(source, Memory)
-    k = max(devices.gather(k))
-    lasso, penalised = (points.alpha * points.l1_ratio).any(), points.alpha.all() and problem.terms.factor[1:].all()
-    smooth = not lasso and problem.terms.lower is None
-    single = problem.dtype == np.float32
-
-    speed = 1 if devices.on_cpu else ACCELERATOR_SPEEDUP
-    gradient = (0.2 * d + 0.03 * d * classes + (1.2 * k + 4) * classes) / speed
-    gram = (0.015 * d**2 + min(0.6 * k**2, 0.015 * columns**2) + 0.5 * k * d) / speed
-    hessian, factor = classes**2 * gram, 0.015 * size**3 / speed + (0 if smooth else 100 * size**2 / speed)
-    newton = n * (gradient + hessian) + factor
-
-    def plan(stages: list[Stage], width: int, tol: float, **more: int) -> Plan:
-        tol = max(tol, 1e-5) if single else tol
-        return Plan(tuple(stages), width, tol if options.tol is None else options.tol, **more)  # type: ignore[arg-type]
-
-    matrices = size**2 * 8
-    whole = isinstance(source, Memory) and len(source.pieces) == 1 and not devices.across_hosts
-    if (
-        screen
-        and lasso
-        and whole
-        and source.data is not None
-        and problem.members is None
-        and columns > min(max(n, 256), 1024)
-    ):
-        return plan([], problem.width(count, 40 * size, 8), 1e-5, screens=True)
-    apart = count == 1 or problem.members is not None or options.solver == "newton"
-    cheap = newton <= SHORT_PASS and (apart or hessian <= 2 * gradient or newton * count <= 10 * SHORT_PASS)
-    if whole and cheap and size <= LARGEST_HESSIAN and options.solver != "lbfgs":
-        return plan([], problem.width(count, matrices, int(np.clip(20 * SHORT_PASS / newton, 8, 256))), 1e-8)
-
-    if options.solver == "newton" and size > LARGEST_MATRIX:
-        raise ValueError(
-            f"solver='newton' forms a {size} × {size} matrix, and its limit is {LARGEST_MATRIX}. Use solver='auto'."
-        )
-    exact = [Stage("dense")] if size <= (LARGEST_MATRIX if smooth else LARGEST_HESSIAN) else []
-    quick = newton < 100 * n * gradient + 1e9
-    sample = bucket(int(max(np.clip(2.5 * n * gradient / (gram / 2), 10 * columns, 300 * columns), n / 64) / 1.5))
-    sampled = 5 * sample <= n and problem.members is None and gram > gradient / 2
-
-    # Only a full Hessian reveals aliasing and separation, so an unpenalised fit ends on one where it can.
-    last = [stage._replace(confirms=not penalised and smooth) for stage in exact if quick or not penalised]
-    if options.solver == "lbfgs" or (
-        options.solver == "auto" and ((k and columns > 1024 and penalised) or (not exact and columns > LARGEST_HESSIAN))
-    ):
-        last = [stage._replace(confirms=not penalised) for stage in last if quick]
-        return plan([Stage("diagonal", 1000 if last else np.inf), *last], problem.width(count, 60 * size, 32), 1e-7)
-    if options.solver == "auto" and (not exact or (not apart and hessian > gradient) or (classes > 1 and size > 300)):
-        shared = Stage("shared", (40 if classes == 1 else 300) if last else np.inf, sampled, rough=not single)
-        last = [stage for stage in last if quick or size <= LARGEST_HESSIAN]
-        stages = [shared._replace(passes=shared.passes if last else np.inf), *last]
-        stages[1:1] = [] if last else [shared._replace(rough=False, sampled=False, passes=np.inf)]
-        return plan(stages, problem.width(count, 60 * size, 32), 1e-6 if count == 1 else 1e-5, sample=sample * sampled)
-
-    stages = exact
-    pilot = count == 1 and problem.members is None and 16 * sample <= n and sample * hessian < n * gradient
-    if options.solver == "auto" and smooth and not single and d > 16:
-        stages = [Stage("dense", rough=True), *stages]
-    if options.solver == "auto" and sampled and count == 1 and (in_memory or hessian > 10 * gradient):
-        budget = min(8 + 2 * hessian / gradient, 40)
-        stages = [Stage("dense", budget, True, smooth and not single, (0,)), *stages]
-    tol = 1e-7 if pilot or not stages[0].sampled else 1e-6
-    return plan(
-        stages, problem.width(count, matrices, 32), tol, sample=sample * (pilot or stages[0].sampled), pilot=pilot
-    )
+    return _Planner(problem, points, count).choose(screen)

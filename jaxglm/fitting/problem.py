@@ -156,9 +156,14 @@ class Problem:
         step = 1 << max(width.bit_length() - 3, 1)  # a few sizes serve all counts, so few programs are compiled
         return -(-width // step) * step
 
-    def in_groups(self, function: Callable[[np.ndarray], Arrays], count: int, width: int) -> Arrays:
-        """Apply a function to each group of lane numbers, and join the results. Small data gives each core a group."""
-        together = self.source.n_rows < 2**14 and not self.source.layout.devices.across_hosts
+    def in_groups(
+        self, function: Callable[[np.ndarray], Arrays], count: int, width: int, compiled: bool = False
+    ) -> Arrays:
+        """Apply a function to each group of lane numbers, and join the results.
+
+        Each core takes a group, unless the cores would do better to share the rows of each pass.
+        """
+        together = (compiled or self.source.n_rows < 2**14) and self.source.layout.devices.one_cpu
         results = list((concurrently if together else map)(function, groups(np.arange(count), width)))
         return {key: np.concatenate([result[key] for result in results])[:count] for key in results[0]}
 

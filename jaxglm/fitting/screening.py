@@ -7,8 +7,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxglm.compiling import program
 from jaxglm.design.basis import Basis
-from jaxglm.design.placement import bucket
 from jaxglm.fitting.descent import null_of
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.problem import Points, Problem
@@ -20,7 +20,7 @@ from jaxglm.penalty import Penalty
 from jaxglm.solvers.status import Status
 
 
-@jax.jit
+@program()
 def excess(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
     """How hard each coefficient pulls against its penalty, where 1 is the most it can hold; infinite if in use."""
 
@@ -50,9 +50,8 @@ def solve(
 ) -> Arrays:
     task, penalty, classes = problem.task(points), problem.penalty(points), problem.classes
     n_columns = problem.size // classes
-    coef = (
-        np.where(np.isnan(start[:, :1]), null_of(task, n_columns).coef, start) if np.isnan(start[:, 0]).any() else start
-    )
+    cold = np.isnan(start[:, :1])
+    coef = np.where(cold, null_of(task, n_columns).coef, start) if cold.any() else start
     coef = coef if penalty.lower is None else np.clip(coef, penalty.lower, penalty.upper)
     inside, n_iter = np.zeros(n_columns, bool), 0
     result: Arrays = {}
@@ -65,8 +64,8 @@ def solve(
         in_use, violating = np.isinf(pull), (pull > 1) & ~inside
         if result and (not violating.any() or (result["status"] != Status.CONVERGED.code).all()):
             return result
-        # The set at most doubles, and is filled to one of a few sizes with the columns that are nearest to entering.
-        size = _size(in_use.sum() + min(violating.sum(), max(in_use.sum(), 64)), inside.sum())
+        # The set grows slowly, and is filled to one of a few sizes with the columns that are nearest to entering.
+        size = _size(in_use.sum() + min(violating.sum(), max(in_use.sum() // 3, 64)), inside.sum())
         inside = np.zeros(n_columns, bool)
         inside[np.argsort(-pull, kind="stable")[:size]] = True
         if (groups := problem.terms.groups) is not None:
@@ -84,6 +83,5 @@ def solve(
 
 
 def _size(needed: int, last: int) -> int:
-    """One of 192, 256, 384, 512, 768, …, and never less than the last."""
-    full = bucket(int(needed))
-    return max(full * 2 // 3 if 192 < needed <= full * 2 // 3 else full, int(last))
+    """A power of two, since each size is a new set of programs; and never less than the last."""
+    return max(1 << int(needed - 1).bit_length(), 256, int(last))

@@ -25,15 +25,21 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(CORES, jax.local_device_count()), "jaxglm", lambda: setattr(_worker, "busy", True))
 
 
+def _task(function: Callable, *args: Any) -> Any:
+    with jax.enable_x64(True):
+        return jax.block_until_ready(function(*args))
+
+
+def in_background(function: Callable) -> None:
+    if CORES > 1:
+        _pool().submit(_task, function)
+
+
 def concurrently(function: Callable, items: Iterable) -> Iterator:
     """`map` on a thread per core. XLA runs a loop over blocks on one core, so the cores get a loop each."""
-
-    def task(item: Any) -> Any:
-        with jax.enable_x64(True):
-            return jax.block_until_ready(function(item))
-
     items = list(items)
-    return map(function, items) if len(items) == 1 or hasattr(_worker, "busy") else _pool().map(task, items)
+    alone = len(items) == 1 or hasattr(_worker, "busy")
+    return map(function, items) if alone else _pool().map(functools.partial(_task, function), items)
 
 
 class _ElsewhereError(ValueError):
@@ -83,6 +89,10 @@ class Devices:
     @property
     def on_cpu(self) -> bool:
         return self.all[0].platform == "cpu"
+
+    @property
+    def one_cpu(self) -> bool:
+        return self.on_cpu and len(self.all) == 1
 
     @property
     def has_float64(self) -> bool:

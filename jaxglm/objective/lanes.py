@@ -1,9 +1,12 @@
 """A batch of fits is an axis. Code is written for one fit, a lane, and mapped over that axis here."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
+
+LANES = "lanes"
 
 
 class Common(NamedTuple):
@@ -30,13 +33,15 @@ def map_lanes(function: Callable, tree: Any) -> Any:
     return jax.tree.map(lambda node: node if _is_common(node) else function(node), tree, is_leaf=_is_common)
 
 
-def over_lanes(function: Callable, width: int, *args: Any) -> Any:
-    """`vmap`, but one lane is simply unpacked: that traces faster and keeps matrix-vector products as they are.
+def full_precision() -> AbstractContextManager:
+    """Keep an accelerator from rounding float32 products. A CPU never does, and asking it to costs its fast kernels."""
+    return jax.default_matmul_precision("default" if jax.default_backend() == "cpu" else "highest")
 
-    Products are at full precision, which a GPU or a TPU would not choose for float32.
-    """
-    with jax.default_matmul_precision("highest"):
+
+def over_lanes(function: Callable, width: int, *args: Any) -> Any:
+    """`vmap`, but one lane is simply unpacked: that traces faster and keeps matrix-vector products as they are."""
+    with full_precision():
         if width == 1:
             return jax.tree.map(lambda result: result[None], function(*map_lanes(lambda array: array[0], args)))
         axes = jax.tree.map(lambda node: None if _is_common(node) else 0, args, is_leaf=_is_common)
-        return jax.vmap(function, axes)(*args)
+        return jax.vmap(function, axes, axis_name=LANES)(*args)

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxglm.compiling import program
 from jaxglm.design.blocks import Block, scale_rows
 from jaxglm.design.design import Design, Indexed, Run, choose, static
 from jaxglm.families import Likelihood
 from jaxglm.objective.lanes import Lanes, over_lanes
 
-CACHE_BYTES = 2**19  # on a CPU a block stays in cache, so that X·β and Xᵀr read memory once
+CACHE_BYTES = 2**18  # on a CPU a block stays in cache, so that X·β and Xᵀr read memory once
 UNUSED, TRAINING, HELD_OUT = range(3)
 
 
@@ -25,7 +26,7 @@ class Rows:
     """Rows `span[0]` up to `span[1]` of a design and its per-row `columns`; all of them without a span.
 
     The columns are y, and any of weights, repeats, offset, clusters and folds. Folds are a label per row, or a role per
-    row and fold.
+    row and fold. With a `sample` of row numbers, the span counts along that.
     """
 
     design: Design
@@ -34,6 +35,7 @@ class Rows:
     capacity: int = static()
     dtype: Any = static()
     block_bytes: int = static(CACHE_BYTES)
+    sample: Any = None
 
 
 class Batch(NamedTuple):
@@ -94,17 +96,28 @@ class Objective:
     def block_rows(self, outputs: int = 1, gram: bool = False) -> int:
         """How many rows a block has, when each row yields `outputs` numbers per lane and class."""
         many = self.width * math.prod(self.likelihood.shape)
-        per_row, least, most = 4 * outputs * many, 128, self.rows.capacity
+        per_row, least, most = 4 * outputs * many, 32, self._length
         for part in self.design.parts:
             if isinstance(part, Indexed):
                 # Each block clears and adds a result as wide as the part, so it must do much more work than that.
                 k = part.columns.shape[1]
-                per_row += k * many * (k if gram else 1) // 2
-                least = max(least, min(2 * (part.width // k) ** 2 if gram else 2 * part.width // k, 2**24 // per_row))
+                per_row += k * many // 2 + 1
+                least = max(
+                    least, min(8 * (part.width // k) ** 2 if gram else 8 * part.width // k, 2**20 // many, 2**16)
+                )
                 most = min(most, part.run_rows or most)
+                if gram and (part.rows is not None or part.width < 6 * k):
+                    most = min(most, max(2**22 // part.width, 64))  # the block is made dense
             else:
                 per_row += part.width
-                least = max(least, min(8 * part.width, 2048) if gram else min(16 * many, 256))
+                least = max(
+                    least,
+                    min(8 * part.width, 2048) + 127
+                    if gram
+                    else min(32 * many, 512, max(8 * part.width, 128), max(2**18 // part.width, 32)),
+                )
+                if part.column_major:
+                    least = max(least, 512)  # each column's stretch must be worth fetching
         rows = max(self.rows.block_bytes // (8 * per_row), least)
         # A padded capacity is a multiple of 3, and may be half empty.
         return min(1 << rows.bit_length() - 1, most // 3 if most % 192 == 0 and most > 192 else most)
@@ -113,10 +126,15 @@ class Objective:
         """A block's first row, its batch, and which of its rows are new: the last block may reach back."""
         first, stop = self._span
         begin = first + number * size
-        start = jnp.minimum(begin, self.rows.capacity - size)
+        start = jnp.minimum(begin, self._length - size)
         index = start + jnp.arange(size)
         new = (index >= begin) & (index < stop)
-        return start, self.batch(Run(start, size), new, role), new
+        rows = Run(start, size) if self.rows.sample is None else choose(self.rows.sample, Run(start, size))
+        return start, self.batch(rows, new, role), new
+
+    @property
+    def _length(self) -> int:
+        return self.rows.capacity if self.rows.sample is None else len(self.rows.sample)
 
     @property
     def _span(self) -> Any:
@@ -150,7 +168,7 @@ class Objective:
         return self._loop(fill, jnp.zeros((self.rows.capacity, *shape.shape[1:]), shape.dtype), size)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@program(0, 1)
 def run_kernel(kernel: Callable, options: tuple, rows: Rows, lanes: Lanes, *args: Any) -> Any:
     """`kernel(objective, *args, **options)` for each lane. This is the one compiled entry to the data."""
     width = len(lanes.fold)

@@ -1,17 +1,18 @@
 """The sums that the solvers need. Each is additive over rows, so pieces of the data can be summed anywhere."""
 
-import math
 from typing import Any, Literal
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxglm.design.blocks import symmetric
 from jaxglm.objective.objective import Batch, Objective
 
 Sums = dict[str, Any]
-# "dense" is the Hessian; "columns" is XᵀWX with one weight a row, even for a vector η; "stiffness" is Σw·h alone.
-Curvature = Literal["dense", "columns", "diagonal", "stiffness"] | None
+# "dense" is the Hessian, and "arrow" the same around one huge categorical. "columns" is XᵀWX with one weight a row, even
+# for a vector η. "stiffness" is the summed curvature alone.
+Curvature = Literal["dense", "arrow", "columns", "diagonal", "stiffness"] | None
 
 
 def batch_sums(
@@ -35,29 +36,38 @@ def batch_sums(
     }
     if curvature is None:
         return sums
-    h = batch.weigh(jax.vmap(likelihood.curvature, (0, 0, None))(z, batch.y, expected))
+    h = _rounded(batch.weigh(_rounded(jax.vmap(likelihood.curvature, (0, 0, None))(z, batch.y, expected), 23)), 27)
     if convex and not likelihood.shape:
         h = jnp.maximum(h, 0)
     sums["stiffness"] = jnp.atleast_2d(h.sum(axis=0))
-    dtype = jnp.float32 if rough else h.dtype
-    if curvature == "dense":
-        # Weights of 24 bits add up exactly in float64, which keeps an aliased column exactly aliased.
-        h = lax.reduce_precision(h, jnp.finfo(h.dtype).nexp, 23)
-        sums["gram"] = batch.x.gram(h, objective.width, dtype)
-    elif curvature == "columns":
-        h = jnp.trace(h, axis1=1, axis2=2) if likelihood.shape else h
-        sums["gram"] = batch.x.gram(lax.reduce_precision(h, jnp.finfo(h.dtype).nexp, 23), objective.width, dtype)
+    if curvature in ("dense", "columns"):
+        h = jnp.trace(h, axis1=1, axis2=2) if likelihood.shape and curvature == "columns" else h
+        sums["gram"] = batch.x.gram(h, objective.width, jnp.float32 if rough else h.dtype)
+    elif curvature == "arrow":
+        sums["rest"], sums["border"], sums["levels"] = batch.x.arrow(h, objective.design.last_factor, objective.width)
     elif curvature == "diagonal":
         h = jnp.diagonal(h, axis1=1, axis2=2) if likelihood.shape else h
         sums["first"], sums["second"] = batch.x.rmatvec(h), batch.x.squared().rmatvec(h)
     return sums
 
 
+def _rounded(h: Array, bits: int) -> Array:
+    """Short weights add up exactly, which keeps an aliased column exactly aliased.
+
+    Rounding before weighing too lets an integer weight take the same steps as repeated rows. A matrix is left alone,
+    since rounding would bend its flat direction.
+    """
+    return h if h.ndim > 1 else lax.reduce_precision(h, jnp.finfo(h.dtype).nexp, bits)
+
+
 def join(objective: Objective, sums: Sums) -> Sums:
-    """Sums held part by part, as flat vectors and one matrix."""
+    """Sums held part by part, as flat vectors and whole matrices."""
     design = objective.design
-    joined = {key: design.join(value).ravel() for key, value in sums.items() if key in ("gradient", "first", "second")}
-    return sums | joined | ({"gram": design.join_gram(sums["gram"])} if "gram" in sums else {})
+    vector = lambda pieces: design.join(pieces).ravel()  # noqa: E731
+    joins: dict[str, Any] = dict(
+        gradient=vector, first=vector, second=vector, gram=design.join_gram, rest=symmetric, border=jnp.hstack
+    )
+    return {key: joins[key](value) if key in joins else value for key, value in sums.items()}
 
 
 def sums(objective: Objective, coef: Array, expected: Array | bool = True, **request: Any) -> Sums:
@@ -66,8 +76,7 @@ def sums(objective: Objective, coef: Array, expected: Array | bool = True, **req
     `expected` asks for Fisher's curvature, `rough` for a float32 Gram matrix, and `convex` for no negative weights.
     """
     coefs, kind = objective.split(coef), request.get("curvature")
-    outputs = math.prod(objective.likelihood.shape) if kind else 1
-    size = objective.block_rows(outputs, gram=kind in ("dense", "columns"))
+    size = objective.block_rows(gram=kind in ("dense", "columns", "arrow"))
     return join(
         objective, objective.total(lambda batch: batch_sums(objective, batch, coefs, expected, **request), size)
     )

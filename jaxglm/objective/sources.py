@@ -15,7 +15,7 @@ from jaxglm.design.design import Design
 from jaxglm.design.matrix import Matrix
 from jaxglm.design.placement import bucket, capacity_for, is_borrowed, padded, place
 from jaxglm.objective import passes
-from jaxglm.objective.devices import CORES, Devices, concurrently
+from jaxglm.objective.devices import CORES, Devices, concurrently, in_background
 from jaxglm.objective.lanes import Lanes
 from jaxglm.objective.objective import Rows, run_kernel
 
@@ -37,11 +37,14 @@ class Data(NamedTuple):
         return cls(Matrix.stack([part.matrix for part in parts]), columns)
 
 
-def spread_rows(n_rows: int, size: int) -> np.ndarray:
-    """One row from each of `size` equal stretches: even on sorted data, and out of step with periodic data."""
-    if size >= n_rows:
+def spread_rows(n_rows: int, size: int, run: int = 1) -> np.ndarray:
+    """A `run` of rows from each of many equal stretches: even on sorted data, and out of step with periodic data."""
+    count, slots = -(-size // run), n_rows // run
+    if count >= slots:
         return np.arange(n_rows)
-    return ((np.arange(size) + np.random.default_rng(0).random(size)) * (n_rows / size)).astype(np.intp)
+    edges = np.arange(count + 1) * slots // count
+    chosen = edges[:-1] + (np.random.default_rng(0).random(count) * np.diff(edges)).astype(int)
+    return (run * chosen[:, None] + np.arange(run)).ravel()
 
 
 @dataclass(frozen=True)
@@ -102,8 +105,8 @@ class Source:
         """The rows, as much at a time as memory holds; mixed, if there is a seed."""
         raise NotImplementedError
 
-    def sample(self, size: int) -> "Memory | None":
-        """About `size` rows, spread over all of them, if they can be had."""
+    def sample(self, size: int) -> "Memory":
+        """About `size` rows, spread over all of them."""
         raise NotImplementedError
 
     def without_columns(self) -> "Source":
@@ -216,11 +219,31 @@ class Memory(Source):
     def windows(self, seed: int | None = None, at_least: int = 0) -> Iterator["Memory"]:
         yield self
 
-    def sample(self, size: int) -> "Memory | None":
-        if self.data is None:
-            return None
-        here = self.data.matrix.n_rows
-        return Memory(self.data.take(spread_rows(here, math.ceil(size * here / self.n_rows))), self.layout)
+    def sample(self, size: int) -> "Memory":
+        """The rows are gathered block by block, in each pass, which is quicker than copying them once."""
+        by_column = any(getattr(part, "column_major", False) for part in self.pieces[0].rows.design.parts)
+
+        def thinned(piece: Piece) -> Piece:
+            held = piece.where.stop - piece.where.start
+            rows = spread_rows(held, math.ceil(size * held / self.n_rows), 8 if by_column else 1)
+            sample = padded(rows, bucket(len(rows)), np.int64, self.layout.target(piece.device))
+            return piece._replace(rows=replace(piece.rows, sample=sample), where=slice(0, len(rows)))
+
+        other = self._changed(thinned)
+        other.data, other.n_rows, other._borrowed = None, min(size, self.n_rows), False
+        return other
+
+    def _launch(self, kernel: Callable, options: dict, rows: Rows, lanes: Lanes, *args: Any) -> Any:
+        light = rows.capacity * len(lanes.fold) < 2**15 or (len(lanes.fold) == 1 and self.shape.indexed is None)
+        return run_kernel(
+            kernel, tuple(sorted(options.items())), rows, lanes, *args, effort="some" if light else "full"
+        )
+
+    def compile_ahead(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> None:
+        """Start a pass over no rows on another core, so that its program is ready when it is wanted."""
+        piece = self.pieces[0]
+        task = replace(piece.rows, span=np.array([0, 0])), lanes._replace(own=piece.own)
+        in_background(lambda: self._launch(kernel, options, *task, *args))
 
     def run(self, kernel: Callable, lanes: Lanes, args: tuple, options: dict, split: bool = True) -> Iterator:
         """The kernel's result for each piece, or with `split` for each core's share of it."""
@@ -230,11 +253,11 @@ class Memory(Source):
         tasks = []
         for piece in self.pieces:
             n_rows = piece.where.stop - piece.where.start
-            shares = min(CORES // len(self.pieces), int(n_rows * numbers // THREAD_WORK), n_rows // 1024)
+            shares = min(CORES // len(self.pieces), int(n_rows * numbers // THREAD_WORK), n_rows // 256)
             shares = max(shares, 1) if split and self.layout.devices.on_cpu else 1
             spans = (np.array([k, k + 1]) * n_rows // shares for k in range(shares))
             tasks += [(replace(piece.rows, span=span), lanes._replace(own=piece.own)) for span in spans]
-        return concurrently(lambda task: run_kernel(kernel, tuple(sorted(options.items())), *task, *args), tasks)
+        return concurrently(lambda task: self._launch(kernel, options, *task, *args), tasks)
 
     def total(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> Any:
         def local() -> Any:

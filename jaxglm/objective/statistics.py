@@ -140,7 +140,8 @@ def row_values(objective: Objective, coef: Array, root: Any = None, *, kind: str
     def one(batch: Batch) -> Array:
         z = batch.predictor(coefs)
         if kind in ("link", "mean"):
-            return z if kind == "link" else jax.vmap(likelihood.mean)(z)
+            # A link can turn an infinite z into a finite mean, which would hide an infinite value in X.
+            return z if kind == "link" else jnp.where(jnp.isfinite(z), jax.vmap(likelihood.mean)(z), jnp.nan)
         if kind == "variance":
             return (_whitened(objective, batch, root) ** 2).sum(axis=-1).reshape(z.shape)
         if kind == "leverage":

@@ -8,6 +8,7 @@ from typing import Any, Self
 import jax
 import numpy as np
 
+from jaxglm.compiling import program
 from jaxglm.fitting.batch import solve_points
 from jaxglm.fitting.descent import null_of
 from jaxglm.fitting.monitor import Arrays
@@ -25,12 +26,12 @@ from jaxglm.solvers.start import pinned
 CLUSTER_NUMBERS = 2**24  # the most cluster scores held at once
 
 
-@jax.jit
+@program()
 def _factorize(matrix: Any, held: Any) -> Factor:
     return over_lanes(lambda matrix, held: factorize(matrix, held, False, ridge=1.0), len(held), matrix, held)
 
 
-@jax.jit
+@program()
 def _effective(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
     def one(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
         curvature = jax.numpy.diag(penalty.ridge) + jax.jacfwd(penalty.kink_gradient)(coef)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm.objective import passes
+from jaxglm.objective.lanes import LANES
 from jaxglm.objective.objective import Batch, Objective
 from jaxglm.penalty import Penalty
 from jaxglm.solvers import newton
@@ -24,9 +25,18 @@ def _needs_no_matrix(objective: Objective) -> bool:
 
 
 def minimise(
-    objective: Objective, start: Array, penalty: Penalty, tol: Array, max_iter: Array, history: int = 0
+    objective: Objective,
+    start: Array,
+    penalty: Penalty,
+    tol: Array,
+    max_iter: Array,
+    stragglers: Any = None,
+    history: int = 0,
 ) -> dict[str, Any]:
-    """Newton's method with a new Hessian on every pass. A `start` of NaN means the intercept alone."""
+    """Newton's method with a new Hessian on every pass. A `start` of NaN means the intercept alone.
+
+    A batch stops when only this many `stragglers` are still running, so that they hold up nothing.
+    """
     design, diagonal = objective.design, _needs_no_matrix(objective)
     null = null_model(objective.likelihood, passes.survey(objective), design.width, design.intercept)
     settings = newton.Settings(tol, max_iter, exact=not diagonal, fresh=False)
@@ -44,9 +54,13 @@ def minimise(
             model = DenseModel.build(sums, penalty, held, state.aliased, state.expected & jnp.isinf(state.value))
         return newton.update(state, sums, model, penalty, null, settings)
 
+    def unfinished(state: newton.State) -> Array:
+        running = state.status == Status.RUNNING.code
+        return running if objective.width == 1 else lax.psum(running.astype(jnp.int32), LANES) > stragglers.value
+
     coef = penalty.project(jnp.where(jnp.isnan(start[0]), null.coef, start))
     state = newton.init(coef, MEMORY if diagonal else 0, history)
-    return newton.outcome(lax.while_loop(lambda state: state.status == Status.RUNNING.code, iterate, state), null)
+    return newton.outcome(lax.while_loop(unfinished, iterate, state), null)
 
 
 def loss(objective: Objective, coef: Array) -> Array:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxglm.linalg import inverse_root
 from jaxglm.objective.lanes import Common
 from jaxglm.objective.passes import Sums
 from jaxglm.penalty import Penalty
@@ -25,22 +26,22 @@ class Factor(NamedTuple):
         return (self.root @ vector) @ self.root
 
 
-def factorize(matrix: Array, held: Array, detect: Array | bool = True, ridge: float = 8.0) -> Factor:
+def factorize(
+    matrix: Array, held: Array, detect: Array | bool = True, ridge: float = 8.0, diagonal: Any = None
+) -> Factor:
     """An inverse Cholesky factor. With `detect`, coordinates that repeat earlier ones are held too, as in R.
 
     A ridge of a few rounding errors is added. A pivot that owes much of its size to that ridge marks a repeat.
+    `diagonal` sets the scale of those errors, where the matrix is a difference of larger ones.
     """
-    size, diagonal = len(matrix), jnp.diagonal(matrix)
+    size, diagonal = len(matrix), jnp.diagonal(matrix) if diagonal is None else diagonal
     scale = lax.rsqrt(jnp.where(diagonal == 0, 1, jnp.abs(diagonal)))
     unit, identity = matrix * scale * scale[:, None], jnp.eye(size, dtype=matrix.dtype)
     least = ridge * jnp.finfo(matrix.dtype).eps * size**0.5
 
     def attempt(state: tuple) -> tuple:
         _, held, jitter, _, _ = state
-        lower = lax.linalg.cholesky(
-            jnp.where(held | held[:, None], identity, unit + jitter * identity), symmetrize_input=False
-        )
-        root = lax.linalg.triangular_solve(lower, identity, left_side=True, lower=True)
+        root = inverse_root(jnp.where(held | held[:, None], identity, unit + jitter * identity))
         growth = (root * root).sum(axis=1)
         failed, repeats = ~jnp.isfinite(growth.sum()), detect & (jitter * growth > 0.05)
         again = jnp.where(failed, jitter < 20 * least, repeats.any())
@@ -84,6 +85,52 @@ class DenseModel(NamedTuple):
         return self.factor.solve(vector)
 
 
+class ArrowModel(NamedTuple):
+    """The Hessian, with one categorical's diagonal block eliminated rather than factorised.
+
+    Its arrays are in stored order: `order` lists the other coefficients, and then that categorical's.
+    """
+
+    order: Array
+    rest: Array
+    border: Array
+    levels: Array
+    factor: Factor
+    aliased: Array
+    conditioning: Array
+    stiffness: Array
+
+    @classmethod
+    def build(cls, sums: Sums, penalty: Penalty, order: Array, aliased: Array, detect: Array) -> "ArrowModel":
+        rest, border, levels = (sums[key] / sums["weight"] for key in ("rest", "border", "levels"))
+        size, ridge = len(rest), penalty.ridge[order]
+        rest, levels = rest + jnp.diag(ridge[:size]), levels + ridge[size:]
+        schur = rest - (border.T / jnp.where(levels == 0, jnp.inf, levels)) @ border
+        factor = factorize(schur, aliased[order[:size]], detect & (ridge[:size] == 0), 32, jnp.diagonal(rest))
+        aliased = aliased.at[order].set(jnp.append(factor.held, aliased[order[size:]] | (detect & (levels == 0))))
+        conditioning = jnp.where((levels >= 0).all(), factor.conditioning, 0)
+        return cls(order, rest, border, levels, factor, aliased, conditioning, _stiffness(sums))
+
+    def _split(self, vector: Array) -> list[Array]:
+        return jnp.split(vector[self.order], [len(self.rest)])
+
+    def _join(self, others: Array, last: Array) -> Array:
+        return jnp.zeros(len(self.order), others.dtype).at[self.order].set(jnp.append(others, last))
+
+    @property
+    def diagonal(self) -> Array:
+        return self._join(jnp.diagonal(self.rest), self.levels)
+
+    def times(self, vector: Array) -> Array:
+        others, last = self._split(vector)
+        return self._join(self.rest @ others + last @ self.border, self.border @ others + self.levels * last)
+
+    def solve(self, vector: Array) -> Array:
+        (others, last), levels = self._split(vector), jnp.where(self.levels == 0, jnp.inf, self.levels)
+        others = self.factor.solve(others - (last / levels) @ self.border)
+        return self._join(others, (last - self.border @ others) / levels)
+
+
 class Columns(NamedTuple):
     """XᵀWX at a mean weight of 1, and axes along which both it and a typical ridge are diagonal."""
 
@@ -94,11 +141,17 @@ class Columns(NamedTuple):
     conditioning: Array
 
     @classmethod
-    def build(cls, sums: Sums, ridge: Array, smooth: bool) -> "Columns":
+    def build(cls, sums: Sums, ridge: Array, smooth: bool, rough: bool) -> "Columns":
         gram, none = sums["gram"] / jnp.trace(sums["stiffness"]), jnp.zeros(len(ridge), bool)
         if not smooth:
             # The margin covers float32 rounding, which could otherwise make a singular matrix indefinite.
-            return cls(gram + jnp.diag(1e-6 * jnp.diagonal(gram)), None, None, none, jnp.ones((), gram.dtype))
+            return cls(
+                (gram + jnp.diag(1e-6 * jnp.diagonal(gram))).astype(jnp.float32 if rough else gram.dtype),
+                None,
+                None,
+                none,
+                jnp.ones((), gram.dtype),
+            )
         ridge = ridge / _stiffness(sums)
         root, aliased, conditioning = factorize(gram + jnp.diag(ridge), none, ridge == 0)
         _, rotation = jnp.linalg.eigh((root * (ridge + 1e-3 * jnp.diagonal(gram) * (ridge > 0))) @ root.T)
@@ -141,8 +194,8 @@ class SharedModel(NamedTuple):
         return jnp.outer(jnp.diagonal(self.columns.value.gram), jnp.diagonal(self.classes)).ravel() + self.ridge
 
     def times(self, vector: Array) -> Array:
-        by_class = vector.reshape(-1, len(self.classes)).T
-        return _mix(self.classes, by_class @ self.columns.value.gram).T.ravel() + self.ridge * vector
+        gram, by_class = self.columns.value.gram, vector.reshape(-1, len(self.classes)).T
+        return _mix(self.classes, by_class.astype(gram.dtype) @ gram).T.ravel() + self.ridge * vector
 
     def solve(self, vector: Array) -> Array:
         axes, by_class = self.columns.value.axes, vector.reshape(-1, len(self.classes)).T
@@ -187,4 +240,4 @@ class DiagonalModel(NamedTuple):
         return scaled.at[0].add(-(self.center * scaled).sum(axis=0)).ravel()
 
 
-Model = DenseModel | SharedModel | DiagonalModel
+Model = DenseModel | ArrowModel | SharedModel | DiagonalModel

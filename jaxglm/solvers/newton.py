@@ -107,7 +107,7 @@ def _target(coef: Array, gradient: Array, model: Model, secants: Secants | None,
     problem = proximal.Quadratic(coef, gradient, times, model.diagonal, penalty)
     if isinstance(model, DenseModel) and secants is None:
         return proximal.solve_exactly(problem, model.matrix)
-    return proximal.descend(problem, coef, 1e-4, 500)[0]
+    return proximal.descend(problem, coef, 1e-3, 500)[0]
 
 
 def update(state: State, sums: Sums, model: Model, penalty: Penalty, null: Null, settings: Settings) -> State:
@@ -148,6 +148,9 @@ def _accept(
     contraction = decrement / state.decrement
     crawling = rule.exact & (contraction > 0.1)
     small = (decrement <= rule.tol**2 * dispersion) & (~crawling | (decrement <= eps**0.9 * dispersion))
+    # Where convergence is plainly quadratic, the next decrement is known without a pass to measure it.
+    foreseen = (decrement <= 1e-10 * dispersion) & (decrement * (100 * contraction) ** 2 <= rule.tol**2 * dispersion)
+    small |= rule.exact & ~first & (state.walls == 0) & foreseen
     arrived = usable & (small | (decrement <= rounding))
 
     # Newton's method converges quadratically to a finite optimum, and only linearly to one at infinity.

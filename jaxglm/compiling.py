@@ -1,0 +1,38 @@
+"""How the host's entry points are compiled. Compiling is most of what a first call waits for."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, Literal
+
+import jax
+
+# "none" suits a call with next to no arithmetic, and "some" one fit on dense rows.
+Effort = Literal["none", "some", "full"]
+
+
+@functools.cache
+def _jitted(function: Callable, static: tuple[int, ...], effort: Effort) -> Any:
+    options: dict[str, Any] = {}
+    if jax.default_backend() == "cpu" and effort != "full" and jax.__version_info__ < (0, 11):
+        options["xla_cpu_use_fusion_emitters"] = False  # half the compiling time, but slower scatters and batches
+    if jax.default_backend() == "cpu" and effort == "none":
+        options["xla_backend_optimization_level"] = 0
+    return jax.jit(function, static_argnums=static, compiler_options=options or None)
+
+
+class Program:
+    """`jax.jit`, put off until the first call, since choosing its options starts JAX's backend."""
+
+    def __init__(self, function: Callable, static: tuple[int, ...]) -> None:
+        self._definition = function, static
+
+    def jitted(self, effort: Effort = "some") -> Any:
+        return _jitted(*self._definition, effort)
+
+    def __call__(self, *args: Any, effort: Effort = "some") -> Any:
+        return self.jitted(effort)(*args)
+
+
+def program(*static: int) -> Callable[[Callable], Program]:
+    """A decorator, given the positions of the static arguments."""
+    return lambda function: Program(function, static)
