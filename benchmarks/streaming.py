@@ -37,7 +37,7 @@ def run(kind, folder, files):
     import pyarrow.parquet
 
     import jaxglm as jg
-    from jaxglm.objective.sources import Stream
+    from jaxglm.objective.stream import Stream
 
     paths, rows = sorted(folder.glob("*.parquet"))[:files], files * FILE_ROWS
     x, y = np.load(folder / "x.npy", mmap_mode="r")[:rows], np.load(folder / "y.npy", mmap_mode="r")[:rows]

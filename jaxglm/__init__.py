@@ -12,7 +12,9 @@ if TYPE_CHECKING:
     from jaxglm.api.solve import Solution, solve
     from jaxglm.api.sweep import sweep
     from jaxglm.families import Family
-    from jaxglm.results.fit import Fit, Fits, anova
+    from jaxglm.results.estimates import anova
+    from jaxglm.results.fit import Fit
+    from jaxglm.results.fits import Fits
     from jaxglm.results.sweep import Sweep
     from jaxglm.solvers.status import Status
     from jaxglm.tables.scan import scan
@@ -42,7 +44,9 @@ _HOMES = {
     "api.solve": ("Solution", "solve"),
     "api.sweep": ("sweep",),
     "families": ("Family",),
-    "results.fit": ("Fit", "Fits", "anova"),
+    "results.estimates": ("anova",),
+    "results.fit": ("Fit",),
+    "results.fits": ("Fits",),
     "results.sweep": ("Sweep",),
     "solvers.status": ("Status",),
     "tables.scan": ("scan",),

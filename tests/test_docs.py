@@ -17,6 +17,7 @@ def blocks(name):
 @pytest.mark.parametrize("name", [name for name in PAGES if blocks(name)])
 def test_examples_run(name, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    (tmp_path / "configs").symlink_to(ROOT / "configs")
     variables = {}
     for block in blocks(name):
         exec(compile(block, name, "exec"), variables)

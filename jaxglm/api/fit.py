@@ -12,7 +12,8 @@ from jaxglm.fitting.problem import Points
 from jaxglm.fitting.run import fit_points
 from jaxglm.inputs.intake import read
 from jaxglm.results import storage
-from jaxglm.results.fit import Fit, Fits
+from jaxglm.results.fit import Fit
+from jaxglm.results.fits import Fits
 from jaxglm.results.sweep import Sweep
 from jaxglm.results.trouble import warn_of_trouble
 

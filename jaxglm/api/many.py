@@ -18,7 +18,7 @@ from jaxglm.inputs.intake import read
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.response import check_response
 from jaxglm.inputs.schema import Table
-from jaxglm.results.fit import Fits
+from jaxglm.results.fits import Fits
 from jaxglm.results.trouble import warn_of_trouble
 from jaxglm.tables.frames import is_frame
 

@@ -16,8 +16,9 @@ from jaxglm.design.design import Dense, Design
 from jaxglm.families import Likelihood, Multinomial, as_family, as_likelihood
 from jaxglm.inputs.penalties import PenaltyTerms, penalty_terms
 from jaxglm.objective import passes
+from jaxglm.objective.blocking import CACHE_BYTES
 from jaxglm.objective.lanes import Common, Lanes
-from jaxglm.objective.objective import CACHE_BYTES, Objective, Rows
+from jaxglm.objective.objective import Objective, Rows
 from jaxglm.solvers import compiled
 from jaxglm.solvers.start import identify
 from jaxglm.solvers.status import Status

@@ -19,8 +19,10 @@ from jaxglm.inputs import folds
 from jaxglm.inputs.grid import expand
 from jaxglm.inputs.intake import Intake, read
 from jaxglm.inputs.response import takes_labels
+from jaxglm.objective.layout import Data
 from jaxglm.objective.objective import HELD_OUT, TRAINING
-from jaxglm.objective.sources import Data, Memory, Stream
+from jaxglm.objective.sources import Memory
+from jaxglm.objective.stream import Stream
 from jaxglm.results import metrics
 from jaxglm.results.record import Record
 from jaxglm.results.sweep import Sweep

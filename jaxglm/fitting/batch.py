@@ -48,6 +48,8 @@ def solve_points(problem: Problem, points: Points, start: np.ndarray, count: int
 
 def _solve_alike(problem: Problem, points: Points, start: np.ndarray, count: int) -> Arrays:
     plan = choose(problem, points, count)
+    if plan.stages and 1 < points.size * 4 <= plan.width:
+        plan = choose(problem, points, points.size)  # idle lanes would cost more than new programs
     if plan.stages or plan.screens:
         return _in_waves(problem, points, start, plan)
     return _compiled(problem, points, start, plan)

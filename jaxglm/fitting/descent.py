@@ -12,7 +12,8 @@ from jaxglm.fitting.plan import Plan, Stage
 from jaxglm.fitting.problem import Task
 from jaxglm.objective import passes
 from jaxglm.objective.lanes import Common, Lanes, full_precision, map_lanes, over_lanes
-from jaxglm.objective.sources import Memory, Source, Stream
+from jaxglm.objective.sources import Memory, Source
+from jaxglm.objective.stream import Stream
 from jaxglm.penalty import Penalty
 from jaxglm.solvers import newton
 from jaxglm.solvers.compiled import MEMORY
@@ -111,11 +112,8 @@ class Descent:
 
     def _model(self, stage: Stage, state: newton.State, sums: passes.Sums, first: bool) -> Model:
         """The stage's model at the trial, from `sums` and from any further pass that it needs."""
-        lanes, source, yes = (
-            self.task.lanes,
-            self.sample if stage.sampled and self.sample else self.task.source,
-            self._each(True),
-        )
+        lanes, yes = self.task.lanes, self._each(True)
+        source = self.sample if stage.sampled and self.sample else self.task.source
         if stage.model == "shared":
             if not (first and self.warm and stage in self.kept):
                 self.kept[stage] = self._columns(stage, state, source)
@@ -159,20 +157,15 @@ class Descent:
             quick = (np.asarray(state.contraction)[running] < 1e-3).all() and (quadratic or near or count > 1)
             return not quick or bool(np.asarray(state.expected)[running].any())
         doubling = not (count + 2) & (count + 1)  # passes 2, 6, 14, 30, …
-        if stage.model == "diagonal":
-            return doubling and count != 6
-        return (
-            doubling and stage.model == "shared" and count >= (2 if self.task.points.size > 1 and not self.warm else 14)
-        )
+        if stage.model == "dense" or not doubling or count == 6:
+            return False
+        # An early refresh pays where it is cheap beside a pass: a diagonal, or one Gram matrix for a whole cold batch.
+        return count > 2 or stage.model == "diagonal" or (self.task.points.size > 1 and not self.warm)
 
     def _step(self, stage: Stage, state: newton.State, sums: passes.Sums, model: Model, tol: Any, fresh: bool) -> Any:
-        rule = (
-            np.asarray(tol, self.null.coef.dtype),
-            np.int32(self.max_iter),
-            fresh and stage.exact,
-            fresh and stage.model in ("dense", "arrow"),
-        )
-        settings = newton.Settings(*map(self._each, rule))
+        limits = np.asarray(tol, self.null.coef.dtype), np.int32(self.max_iter)
+        flags = fresh and stage.exact, fresh and stage.model in ("dense", "arrow")
+        settings = newton.Settings(*map(self._each, limits + flags))
         return self._mapped(
             _update, {key: sums[key] for key in FIRST_ORDER}, state, model, self.penalty, self.null, settings
         )
@@ -241,6 +234,7 @@ class Descent:
         if self.plan.pilot and self.sample is not None and cold.all() and not self.null.on_edge.any():
             start = self._piloted(start, self.sample)
         state, stages = newton.init(start, MEMORY, HISTORY if len(start) == 1 else 0), self.plan.stages
+        tol = self.plan.tol * np.where(self.task.points.fold < 0, 1, self.plan.fold_slack)
         for number, stage in enumerate(stages):
             if number:
                 state = jax.tree.map(np.asarray, state)
@@ -249,9 +243,7 @@ class Descent:
                 if not (again := ~np.isin(state.status, settled)).any():
                     continue
                 state = newton.restart(state, again)
-            state = self.run_stage(
-                stage, state, self.plan.tol * np.where(self.task.points.fold < 0, 1, self.plan.fold_slack)
-            )
+            state = self.run_stage(stage, state, tol)
         return jax.tree.map(np.asarray, newton.outcome(state, self.null))
 
 
@@ -269,6 +261,5 @@ def descend(
     # A stream's sample gives a good enough start, unless it has missed every one of some rare response.
     null = null_of(task, width, source.sample(2**16)) if isinstance(source, Stream) else None
     null = null_of(task, width) if null is None or null.on_edge.any() or not null.weight.all() else null
-    return Descent(task, penalty, null, plan, max_iter, monitor, name, sample, kept, not np.isnan(start).any()).run(
-        start
-    )
+    warm = not np.isnan(start).any()
+    return Descent(task, penalty, null, plan, max_iter, monitor, name, sample, kept, warm).run(start)

@@ -23,7 +23,8 @@ from jaxglm.objective import passes
 from jaxglm.objective.devices import CORES, concurrently
 from jaxglm.objective.lanes import Lanes, over_lanes
 from jaxglm.objective.objective import Objective
-from jaxglm.objective.sources import Memory, Stream
+from jaxglm.objective.sources import Memory
+from jaxglm.objective.stream import Stream
 from jaxglm.solvers.optimizers import RUN_SETTINGS, Optimizer, as_builder, hyperparameters
 from jaxglm.solvers.status import Status
 from jaxglm.solvers.training import Recipe, Setup, State, Trainer, Window
@@ -184,11 +185,8 @@ class _Runs:
             checked = solve_points(replace(problem, options=options), points.take(near), coef[near], points.size)
             good = checked.pop("status") == Status.CONVERGED.code
             put(results, near[good], {key: checked[key][good] for key in results}, points.size)
-            status[near] = np.where(
-                good,
-                Status.CONVERGED.code,
-                np.where(status[near] == Status.CONVERGED.code, Status.STALLED.code, status[near]),
-            )
+            status[status == Status.CONVERGED.code] = Status.STALLED.code
+            status[near[good]] = Status.CONVERGED.code
         return results | {"status": status, "n_iter": state.n_iter, "history": state.history}
 
 

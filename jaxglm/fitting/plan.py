@@ -103,7 +103,7 @@ class _Planner:
 
     @property
     def _sample(self) -> int:
-        """Enough rows that their Hessian is within a few tens of percent, and costs about two passes. 0 for too many."""
+        """Enough rows for a fair Hessian, which should cost about two passes; 0 if that is too many."""
         costs, n_rows = self.costs, self.n_rows
         rows = np.clip(5 * n_rows * costs.gradient / costs.gram, 10 * self.columns, 300 * self.columns)
         rows = bucket(int(max(rows / 1.5, n_rows / 64, 3000)))
@@ -115,7 +115,7 @@ class _Planner:
 
     def _last(self) -> list[Stage]:
         """Only a full Hessian shows all aliasing and separation, so an unpenalised fit ends on one where it can."""
-        affordable = self.costs.newton < 100 * self.costs.gradient + 3e9
+        affordable = self.costs.newton < 100 * self.costs.gradient + 3e9 and min(self.count, 32) * self.size**2 <= 2**26
         return [stage._replace(confirms=not self.penalised) for stage in self.exact if affordable]
 
     def choose(self, screen: bool) -> Plan:
@@ -147,7 +147,7 @@ class _Planner:
             return self._shared()
         stages = [Stage("dense", rough=True)] if self.rough and self.smooth and source.shape.n_dense > 16 else []
         # A pass over files costs its reading, so it may as well bring a Hessian.
-        worthwhile = costs.hessian > costs.gradient * (1 if isinstance(source, Memory) else 10)
+        worthwhile = costs.hessian > costs.gradient and isinstance(source, Memory)
         if self._sample and self.count == 1 and worthwhile and source.shape.n_dense > 16:
             stages.insert(0, Stage("dense", self._handover, sampled=True, rough=self.rough and self.smooth))
         elif self.count == 1 and costs.hessian > 10 * costs.gradient and self.smooth:
@@ -166,7 +166,7 @@ class _Planner:
         """These stages, and then the Hessian in full."""
         sample, costs, first = self._sample, self.costs, (stages + self.exact)[0]
         cheap = sample * costs.hessian < self.n_rows * costs.gradient and 16 * sample <= self.n_rows
-        pilot = self.count == 1 and 0 < sample and cheap and first.model == "dense"
+        pilot = self.count == 1 and sample > 0 and cheap and first.model == "dense"
         if first.model == "shared":
             stages = [
                 stage._replace(confirms=k == 1 and not self.penalised) for k, stage in enumerate(stages + self.exact)

@@ -15,7 +15,9 @@ from jaxglm.inputs.intake import Intake
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.penalties import penalty_terms
 from jaxglm.objective.devices import Devices
-from jaxglm.objective.sources import Data, Layout, Memory, Source, Stream
+from jaxglm.objective.layout import Data, Layout
+from jaxglm.objective.sources import Memory, Source
+from jaxglm.objective.stream import Stream
 from jaxglm.tables.frames import is_frame
 
 

@@ -8,7 +8,8 @@ import numpy as np
 from jaxglm.inputs.arrays import check_length
 from jaxglm.inputs.schema import Table
 from jaxglm.objective.objective import HELD_OUT, TRAINING, UNUSED
-from jaxglm.objective.sources import Source, Stream
+from jaxglm.objective.sources import Source
+from jaxglm.objective.stream import Stream
 from jaxglm.tables.frames import column, is_frame, labels
 
 

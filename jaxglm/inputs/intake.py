@@ -13,7 +13,8 @@ from jaxglm.inputs import arrays, streaming
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.schema import Schema, Table, learn
 from jaxglm.objective.devices import Devices
-from jaxglm.objective.sources import Batches, Data
+from jaxglm.objective.layout import Data
+from jaxglm.objective.stream import Batches
 
 DEVICE_SHARE = 0.6  # of an accelerator's free memory that X may take before it is streamed from the host
 

@@ -10,7 +10,7 @@ from jaxglm.design.matrix import Matrix
 from jaxglm.families import Family
 from jaxglm.inputs import arrays
 from jaxglm.inputs.response import as_response, check_classes, check_response, find_classes
-from jaxglm.objective.sources import Data
+from jaxglm.objective.layout import Data
 from jaxglm.tables.frames import Encoded, FrameEncoder, Gather, column, is_frame, labels
 from jaxglm.tables.levels import as_levels
 

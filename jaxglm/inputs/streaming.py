@@ -11,7 +11,8 @@ from jaxglm.families import Family
 from jaxglm.inputs.arrays import check_matrix
 from jaxglm.inputs.response import takes_labels
 from jaxglm.inputs.schema import Schema, Table, resolve, usable
-from jaxglm.objective.sources import Batches, Data
+from jaxglm.objective.layout import Data
+from jaxglm.objective.stream import Batches
 from jaxglm.tables.frames import Gather, column, labels
 from jaxglm.tables.levels import as_levels, recode
 

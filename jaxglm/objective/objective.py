@@ -12,11 +12,11 @@ from jax import Array, lax
 
 from jaxglm.compiling import program
 from jaxglm.design.blocks import Block, scale_rows
-from jaxglm.design.design import Design, Indexed, Run, choose, static
+from jaxglm.design.design import Design, Run, choose, static
 from jaxglm.families import Likelihood
+from jaxglm.objective.blocking import CACHE_BYTES, block_rows
 from jaxglm.objective.lanes import Lanes, over_lanes
 
-CACHE_BYTES = 2**18  # on a CPU a block stays in cache, so that X·β and Xᵀr read memory once
 UNUSED, TRAINING, HELD_OUT = range(3)
 
 
@@ -95,32 +95,10 @@ class Objective:
 
     def block_rows(self, outputs: int = 1, gram: bool = False) -> int:
         """How many rows a block has, when each row yields `outputs` numbers per lane and class."""
-        many = self.width * math.prod(self.likelihood.shape)
-        per_row, least, most = 4 * outputs * many, 32, self._length
-        for part in self.design.parts:
-            if isinstance(part, Indexed):
-                # Each block clears and adds a result as wide as the part, so it must do much more work than that.
-                k = part.columns.shape[1]
-                per_row += k * many // 2 + 1
-                least = max(
-                    least, min(8 * (part.width // k) ** 2 if gram else 8 * part.width // k, 2**20 // many, 2**16)
-                )
-                most = min(most, part.run_rows or most)
-                if gram and (part.rows is not None or part.width < 6 * k):
-                    most = min(most, max(2**22 // part.width, 64))  # the block is made dense
-            else:
-                per_row += part.width
-                least = max(
-                    least,
-                    min(8 * part.width, 2048) + 127
-                    if gram
-                    else min(32 * many, 512, max(8 * part.width, 128), max(2**18 // part.width, 32)),
-                )
-                if part.column_major:
-                    least = max(least, 512)  # each column's stretch must be worth fetching
-        rows = max(self.rows.block_bytes // (8 * per_row), least)
-        # A padded capacity is a multiple of 3, and may be half empty.
-        return min(1 << rows.bit_length() - 1, most // 3 if most % 192 == 0 and most > 192 else most)
+        classes = math.prod(self.likelihood.shape)
+        return block_rows(
+            self.design, self._length, self.rows.block_bytes, self.width * classes, outputs, gram * classes
+        )
 
     def _block(self, number: Array, size: int, role: int = TRAINING) -> tuple[Array, Batch, Array]:
         """A block's first row, its batch, and which of its rows are new: the last block may reach back."""

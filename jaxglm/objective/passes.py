@@ -10,8 +10,8 @@ from jaxglm.design.blocks import symmetric
 from jaxglm.objective.objective import Batch, Objective
 
 Sums = dict[str, Any]
-# "dense" is the Hessian, and "arrow" the same around one huge categorical. "columns" is XᵀWX with one weight a row, even
-# for a vector η. "stiffness" is the summed curvature alone.
+# "dense" is the Hessian, and "arrow" the same around one huge categorical. "columns" is XᵀWX with one weight a row,
+# even for a vector η. "stiffness" is the summed curvature alone.
 Curvature = Literal["dense", "arrow", "columns", "diagonal", "stiffness"] | None
 
 

@@ -1,10 +1,10 @@
-"""Where the rows come from: memory, on one device or several, or a stream of batches."""
+"""Rows that can be passed over, and those that fit in the memory of one device or several."""
 
 import copy
 import functools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
 import jax
@@ -13,28 +13,14 @@ import numpy as np
 from jaxglm.design.basis import Basis
 from jaxglm.design.design import Design
 from jaxglm.design.matrix import Matrix
-from jaxglm.design.placement import bucket, capacity_for, is_borrowed, padded, place
+from jaxglm.design.placement import bucket, is_borrowed, padded
 from jaxglm.objective import passes
-from jaxglm.objective.devices import CORES, Devices, concurrently, in_background
+from jaxglm.objective.devices import CORES, concurrently, in_background
 from jaxglm.objective.lanes import Lanes
+from jaxglm.objective.layout import Data, Layout
 from jaxglm.objective.objective import Rows, run_kernel
 
 THREAD_WORK = 2**19  # numbers that a core must have to process before a thread for it pays
-
-
-class Data(NamedTuple):
-    """Rows on the host: X and the per-row columns of `Rows`."""
-
-    matrix: Matrix
-    columns: dict[str, Any]
-
-    def take(self, rows: np.ndarray | slice) -> "Data":
-        return Data(self.matrix.take(rows), {name: values[rows] for name, values in self.columns.items()})
-
-    @classmethod
-    def stack(cls, parts: list["Data"]) -> "Data":
-        columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
-        return cls(Matrix.stack([part.matrix for part in parts]), columns)
 
 
 def spread_rows(n_rows: int, size: int, run: int = 1) -> np.ndarray:
@@ -45,43 +31,6 @@ def spread_rows(n_rows: int, size: int, run: int = 1) -> np.ndarray:
     edges = np.arange(count + 1) * slots // count
     chosen = edges[:-1] + (np.random.default_rng(0).random(count) * np.diff(edges)).astype(int)
     return (run * chosen[:, None] + np.arange(run)).ravel()
-
-
-@dataclass(frozen=True)
-class Layout:
-    """How host rows become rows on a device."""
-
-    basis: Basis
-    intercept: bool
-    dtype: Any
-    devices: Devices
-    own_column: bool = False
-    shuffles: bool = False  # minibatches will be drawn, so rows must be contiguous and all pieces of one shape
-
-    def target(self, device: Any) -> Any:
-        return None if device.platform == "cpu" and device == jax.local_devices()[0] else device
-
-    def column(self, name: str, values: Any, capacity: int, device: Any, axis: int = 0) -> Any:
-        dtype = values.dtype if name in ("folds", "clusters") else self.dtype
-        return padded(values, capacity, dtype, self.target(device), axis)
-
-    def rows(self, data: Data, device: Any, capacity: int | None = None, row_length: int | None = None) -> Rows:
-        capacity, matrix = capacity or capacity_for(data.matrix), data.matrix
-        if self.shuffles and isinstance(matrix.dense, np.ndarray):
-            matrix = replace(matrix, dense=np.ascontiguousarray(matrix.dense))
-        design = place(matrix, self.basis, self.intercept, capacity, self.dtype, self.target(device), row_length)
-        return Rows(
-            replace(design, own_column=self.own_column),
-            {
-                name: self.column(name, values, capacity, device)
-                for name, values in data.columns.items()
-                if name != "row"
-            },
-            np.array([0, data.matrix.n_rows]),
-            capacity,
-            self.dtype,
-            self.devices.block_bytes(),
-        )
 
 
 class Piece(NamedTuple):
@@ -260,12 +209,14 @@ class Memory(Source):
         return concurrently(lambda task: self._launch(kernel, options, *task, *args), tasks)
 
     def total(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> Any:
-        def local() -> Any:
-            return functools.reduce(_add, self.run(kernel, lanes, args, options))
-
-        sums = local()
+        sums = functools.reduce(_add, self.run(kernel, lanes, args, options))
         if self._borrowed and not self._witness and kernel is passes.sums:
-            self._witness.append((local, np.array(sums["gradient"])))
+            # The copy does not refer back to this list, so X is freed as soon as the fit is.
+            replay = copy.copy(self)
+            replay._witness, replay.data = [], None
+            self._witness.append(
+                (functools.partial(replay.run, kernel, lanes, args, options), np.array(sums["gradient"]))
+            )
         return self.layout.devices.meet(sums)
 
     def seal(self) -> bool:
@@ -273,58 +224,9 @@ class Memory(Source):
         return bool(self._witness) or not self._borrowed
 
     def check_unchanged(self) -> None:
-        if any(not np.array_equal(again()["gradient"], seen, equal_nan=True) for again, seen in self._witness):
-            raise ValueError(
-                "X has changed since the fit, which reads a large X in place rather than copying it. "
-                "Ask for this statistic before changing X, or fit again."
-            )
-
-
-Batches = Callable[[int | None, int], Iterator[Data]]
-
-
-@dataclass
-class Stream(Source):
-    """Rows that are read afresh on each pass. `kept` is a sample of them, and `largest` the rows in a full batch."""
-
-    batches: Batches
-    layout: Layout
-    n_rows: int
-    kept: Data
-    largest: int
-    overlap: Callable[[Iterator], Iterator]
-
-    def __post_init__(self) -> None:
-        self.shape = self.kept.matrix
-
-    def window(self, data: Data, at_least: int) -> Memory:
-        """Every batch gets the same shape, and so the same compiled programs."""
-        capacity = bucket(-(-max(self.largest, at_least) // len(self.layout.devices.local)))
-        with jax.enable_x64(True):
-            return Memory(data, self.layout, data.matrix.n_rows, capacity)
-
-    def windows(self, seed: int | None = None, at_least: int = 0) -> Iterator[Memory]:
-        batches = _at_least_one(self.batches(seed, at_least), self.kept.take(slice(0)))
-        return self.overlap(self.window(data, at_least) for data in batches)
-
-    def sample(self, size: int) -> Memory:
-        here = self.kept.matrix.n_rows
-        share = size * here / sum(self.layout.devices.gather(here))
-        return Memory(self.kept.take(spread_rows(here, math.ceil(share))), self.layout)
-
-    def _changed(self, change: Callable[[Data], Data]) -> Self:
-        return replace(self, batches=lambda *how: map(change, self.batches(*how)), kept=change(self.kept))
-
-    def having(self, name: str, compute: Callable[[Data], np.ndarray]) -> Self:
-        """The same rows with one more column, computed from each batch. Its column "row" numbers the rows."""
-        return self._changed(lambda data: data._replace(columns=data.columns | {name: compute(data)}))
-
-    def without_columns(self) -> Self:
-        other = self._changed(lambda data: data._replace(matrix=Matrix(data.matrix.n_rows)))
-        return replace(other, layout=replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True))
-
-
-def _at_least_one(batches: Iterator[Data], empty: Data) -> Iterator[Data]:
-    """A process with no rows must still add its zeros to the others' sums."""
-    yield next(batches, empty)
-    yield from batches
+        for again, seen in self._witness:
+            if not np.array_equal(functools.reduce(_add, again())["gradient"], seen, equal_nan=True):
+                raise ValueError(
+                    "X has changed since the fit, which reads a large X in place rather than copying it. "
+                    "Ask for this statistic before changing X, or fit again."
+                )

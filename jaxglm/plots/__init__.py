@@ -15,7 +15,7 @@ except ImportError as error:
 from jaxglm.plots import fits, scores, sweeps
 
 if TYPE_CHECKING:
-    from jaxglm.results.fit import Fits
+    from jaxglm.results.fits import Fits
 
 __all__ = ["kinds", "plot_fit", "plot_sweep"]
 

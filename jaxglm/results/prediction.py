@@ -16,7 +16,8 @@ from jaxglm.inputs.schema import Table
 from jaxglm.objective import statistics
 from jaxglm.objective.devices import Devices
 from jaxglm.objective.lanes import Common, Lanes
-from jaxglm.objective.sources import Layout, Memory
+from jaxglm.objective.layout import Layout
+from jaxglm.objective.sources import Memory
 from jaxglm.results import metrics
 from jaxglm.results.record import Record
 from jaxglm.tables.frames import is_frame

@@ -1,0 +1,196 @@
+"""What one fit and a batch of fits have in common: their estimates, statistics and tests."""
+
+import contextlib
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from jaxglm.errors import unknown, warn
+from jaxglm.families import Family
+from jaxglm.results import inference, refits, storage
+from jaxglm.results.record import Record
+
+if TYPE_CHECKING:
+    pass
+
+RESIDUALS = ("deviance", "pearson", "response", "working")
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Estimates:
+    """What one fit and a batch have in common. In a batch, each statistic has a leading axis."""
+
+    _record: Record
+
+    def _out(self, values: np.ndarray) -> Any:
+        return values
+
+    @property
+    def coef(self) -> np.ndarray:
+        """Intercept first; NaN for an aliased column; (p, K) for a vector η."""
+        return self._out(self._record.values["coef"])
+
+    @property
+    def names(self) -> list[str]:
+        return self._record.schema.names
+
+    @property
+    def formula(self) -> str | None:
+        return self._record.schema.formula
+
+    @property
+    def family(self) -> Family:
+        """With any estimates in `family.params`."""
+        return self._record.likelihood.family.with_params(**{k: self._out(v) for k, v in self._record.params.items()})
+
+    @property
+    def link(self) -> str:
+        return self._record.likelihood.link_name
+
+    @property
+    def classes(self) -> np.ndarray | None:
+        return None if self._record.schema.classes is None else self._record.schema.classes.copy()
+
+    @property
+    def device(self) -> str:
+        return self._record.device
+
+    @property
+    def alpha(self) -> Any:
+        return self._out(self._record.values["alpha"])
+
+    @property
+    def l1_ratio(self) -> Any:
+        return self._out(self._record.values["l1_ratio"])
+
+    @property
+    def converged(self) -> Any:
+        return self._out(self._record.converged)
+
+    @property
+    def n_iter(self) -> Any:
+        return self._out(self._record.values["n_iter"])
+
+    @property
+    def objective(self) -> Any:
+        """Half the weighted mean deviance, plus the penalty."""
+        return self._out(self._record.values["objective"])
+
+    @property
+    def n_obs(self) -> Any:
+        return self._out(self._record.values["n_obs"])
+
+    @property
+    def deviance(self) -> Any:
+        deviance = self._record.values["deviance"]
+        if np.isnan(deviance[self._record.converged]).any():
+            warn("The deviance is NaN: the family's saturated term is infinite, or it needs `saturated` to find it.")
+        return self._out(deviance)
+
+    @property
+    def null_deviance(self) -> Any:
+        return self._out(self._record.null_deviance)
+
+    @property
+    def dispersion(self) -> Any:
+        """Pearson's estimate, or the family's fixed value."""
+        return self._out(self._record.dispersion)
+
+    @property
+    def df_resid(self) -> Any:
+        return self._out(self._record.df_resid)
+
+    @property
+    def loglik(self) -> Any:
+        """NaN for a family without a density."""
+        return self._out(self._record.loglik)
+
+    @property
+    def aic(self) -> Any:
+        return self._out(2 * (self._record.n_parameters - self._record.loglik))
+
+    @property
+    def bic(self) -> Any:
+        return self._out(np.log(self._record.values["n_obs"]) * self._record.n_parameters - 2 * self._record.loglik)
+
+    def cov(self, kind: str | None = None, clusters: Any = None) -> np.ndarray:
+        """The covariance of the flattened coefficients. `kind` is "model", "HC0" to "HC3", or "cluster"."""
+        root = self._record.covariance(kind, clusters)
+        aliased = np.isnan(self._record.values["coef"]).reshape(len(root), 1, -1)
+        return self._out(np.where(aliased | aliased.mT, np.nan, root.mT @ root))
+
+    def std_errors(self, kind: str | None = None, clusters: Any = None) -> np.ndarray:
+        errors = self._record.covariance(kind, clusters, diagonal=True)
+        return self._out(errors.reshape(self._record.values["coef"].shape))
+
+    def conf_int(
+        self, level: float = 0.95, method: str = "wald", kind: str | None = None, clusters: Any = None
+    ) -> np.ndarray:
+        """Lower and upper limits, along a last axis. `method` is "wald" or "profile"."""
+        record = self._record
+        if method not in ("wald", "profile"):
+            raise unknown("method", method, ("wald", "profile"))
+        if method == "wald":
+            margin = inference.quantile(record, level)[:, None] * record.covariance(kind, clusters, diagonal=True)
+            limits = record.values["coef"].reshape(len(record), -1, 1) + margin[..., None] * [-1, 1]
+        elif record.resolve_kind(kind, clusters) != "model":
+            raise ValueError('A profile interval rests on the model\'s likelihood, so it needs kind="model".')
+        else:
+            limits = np.full((len(record), record.values["coef"][0].size, 2), np.nan)
+            for k in np.flatnonzero(record.textbook | (len(record) == 1)):
+                limits[k] = refits.profile_intervals(record.take([k]), level)
+        return self._out(limits.reshape(*record.values["coef"].shape, 2))
+
+    def wald_test(self, hypothesis: Any = None, value: Any = 0.0, kind: str | None = None, clusters: Any = None) -> Any:
+        """Test that columns or terms are zero (all slopes by default), an equation ("a = 2 * b"), or R·coef = value.
+
+        The result has `statistic`, `df` and `p_value`: a chi-squared test, or F where the dispersion is estimated.
+        """
+        return self._tabulate(inference.wald_test(self._record, hypothesis, value, kind, clusters))
+
+    def _tabulate(self, columns: dict[str, np.ndarray]) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(columns).rename_axis("model")
+
+    def residuals(self, kind: str = "deviance") -> np.ndarray:
+        """For each row that was fitted: "deviance", "pearson", "response" or "working"."""
+        if kind not in RESIDUALS[: 3 if self._record.likelihood.shape else 4]:
+            raise unknown("kind of residual", kind, RESIDUALS[: 3 if self._record.likelihood.shape else 4])
+        return self._out(self._record.rows("A residual").rows(kind))
+
+    def fitted(self, kind: str = "mean") -> np.ndarray:
+        """The "mean" or the "link" (the linear predictor) for each row that was fitted."""
+        if kind not in ("mean", "link"):
+            raise unknown("kind of prediction", kind, ("mean", "link"))
+        return self._out(self._record.rows("A fitted value").rows(kind))
+
+    def leverage(self) -> np.ndarray:
+        """The diagonal of the hat matrix."""
+        if self._record.values["shrunk"].any():
+            raise ValueError("Leverage is computed for fits with no penalty. Refit without it.")
+        return self._out(self._record.rows("Leverage").rows("leverage"))
+
+    def save(self, path: Any) -> None:
+        """Write arrays and JSON, atomically. The file holds the table's statistics, but none of the training rows."""
+        record = self._record
+        for name in ("null_deviance", "df_model", "dispersion", "loglik") if record.training else ():
+            with contextlib.suppress(ValueError):  # too large to compute; the loaded model will say that it lacks it
+                getattr(record, name)
+        if record.training and record.textbook.any():
+            with contextlib.suppress(ValueError):
+                record.covariance(None, None)
+        storage.write(path, type(self).__name__, record)
+
+
+def anova(small: Estimates, large: Estimates, test: str | None = None) -> Any:
+    """Compare nested fits, or batches of them: the result has `statistic`, `df`, `p_value` and the drop in `deviance`.
+
+    The test is the likelihood ratio, or F where the dispersion is estimated; `test="LRT"` or `"F"` chooses.
+    """
+    if not isinstance(small, Estimates) or not isinstance(large, Estimates):
+        raise TypeError("anova compares two results of fit or fit_many.")
+    return (large if np.ndim(large.converged) else small)._tabulate(
+        inference.compare(small._record, large._record, test)
+    )
