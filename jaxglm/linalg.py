@@ -10,14 +10,18 @@ from jax.custom_batching import sequential_vmap
 SMALL = 40
 
 
-def _by_elimination(matrix: Array) -> Array:
-    """Row operations on [matrix | identity], in plain array operations that vectorise across a batch."""
+def _by_elimination(matrix: Array, floor: Array | None = None) -> Array:
+    """Row operations on [matrix | identity], in plain array operations that vectorise across a batch.
+
+    A row whose pivot is not above its `floor` is left out.
+    """
     size, index = len(matrix), jnp.arange(len(matrix))
 
     def eliminate(k: Array, work: Array) -> Array:
         # Columns up to k hold the identity's side by now, so one square array serves for both.
         row = lax.dynamic_index_in_dim(work, k, keepdims=False, allow_negative_indices=False)
-        scale = lax.rsqrt(lax.dynamic_index_in_dim(row, k, keepdims=False, allow_negative_indices=False))
+        pivot = lax.dynamic_index_in_dim(row, k, keepdims=False, allow_negative_indices=False)
+        scale = lax.rsqrt(pivot if floor is None else jnp.where(pivot > floor[k], pivot, jnp.inf))
         multiples, row = jnp.where(index > k, row * scale, 0), jnp.where(index == k, 1, row) * scale
         rest = jnp.where(index == k, 0, work) - multiples[:, None] * row
         return jnp.where(index[:, None] == k, row, rest)
@@ -38,7 +42,6 @@ def inverse_root(matrix: Array) -> Array:
 
 
 def solve_semidefinite(matrix: Array, vector: Array) -> Array:
-    """A solution for a small matrix that may have a flat direction, which a ridge of rounding errors lets be."""
-    precision = jnp.finfo(matrix.dtype)
-    root = _by_elimination(matrix + jnp.diag(100 * precision.eps * jnp.diagonal(matrix) + precision.tiny))
+    """A solution for a small matrix that may have a flat direction, along which it does not move."""
+    root = _by_elimination(matrix, 100 * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix)))
     return (root @ vector) @ root

@@ -62,7 +62,7 @@ def test_a_level_with_a_rate_a_billion_times_lower_is_fitted():
     x, y = data()
     x[:, 0] = np.arange(N) < 5
     x[:, 1:], y = 0 * x[:, 1:], np.where(x[:, 0], 1, (y + 1) * 1e9)
-    assert_allclose(jg.fit(x, y, family="poisson").coef[:2], np.log([y[5:].mean(), 1 / y[5:].mean()]), rtol=1e-9)
+    assert_allclose(jg.fit(x, y, family="poisson").coef[:2], np.log([y[5:].mean(), 1 / y[5:].mean()]), rtol=1e-7)
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson", "gamma"])

@@ -39,7 +39,7 @@ def test_rows_divided_among_devices(single):
     assert fit.device.startswith("3 ×")
     assert_allclose(fit.coef, single.coef, rtol=1e-8)
     assert_allclose(fit.std_errors(), single.std_errors(), rtol=1e-8)
-    assert_allclose(fit.residuals(), single.residuals(), rtol=1e-7)
+    assert_allclose(fit.residuals(), single.residuals(), atol=1e-9)
 
 
 def test_minibatches_do_not_depend_on_the_number_of_devices():

@@ -106,3 +106,10 @@ def test_every_program_lowers_for_cuda_and_tpu_with_full_precision_products():
             with jax.enable_x64(program in traced):
                 text = program.lower(lowering_platforms=(platform,)).as_text()
             assert all("HIGHEST" in line for line in re.findall(r"stablehlo\.dot_general.*", text))
+
+
+def test_the_derivative_in_a_count_of_zero_is_its_influence(x64):
+    x, y = data()
+    design, coef = np.column_stack([np.ones(N), x]), newton("poisson", x, y)[0]
+    influence = np.linalg.solve(design.T @ (design * np.exp(design @ coef)[:, None]), design.T)
+    assert_allclose(jax.grad(lambda y: jg.solve(x, y, "poisson").coef[1])(y), influence[1], atol=1e-12)

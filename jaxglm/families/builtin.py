@@ -99,7 +99,7 @@ class Binomial(BuiltIn):
 
 def _poisson_deviance(z: Array, y: Array, link: Link) -> Array:
     gap = link.log_mean(z) - log_positive(y)
-    return 2 * jnp.where(y > 0, y * exp_remainder(gap), jnp.exp(gap))
+    return 2 * jnp.where(y > 0, y * exp_remainder(gap), jnp.exp(gap) - y * gap)  # y·gap keeps d/dy right at 0
 
 
 class Poisson(BuiltIn):

@@ -21,7 +21,7 @@ def _damped_newton(residual: Function, merit: Function, start: Array, negligible
     eps = jnp.finfo(start.dtype).eps
 
     def iterate(state: tuple) -> tuple:
-        x, fraction, _, count = state
+        x, fraction, _, count, gain = state
         value, error = merit(x), residual(x)
         step = -_divide(jax.jacfwd(residual)(x), error)
         trial = x + fraction * step
@@ -30,12 +30,21 @@ def _damped_newton(residual: Function, merit: Function, start: Array, negligible
         settled = jnp.all(jnp.abs(step) <= 8 * eps * jnp.abs(x)) | jnp.all(error == 0)
         at_rounding = ~better & jnp.all(jnp.abs(step) <= jnp.sqrt(eps) * jnp.maximum(jnp.abs(x), jnp.abs(start) + 1))
         done = settled | (at_rounding & jnp.isfinite(rise)) | (jnp.abs(jnp.vdot(error, step)) < negligible)
+        if x.ndim:
+            # Gains that were still large when they ceased were cut off by rounding, on the way to no finite root.
+            count = jnp.where(done & (count > 3) & (gain > 1e-4 * (1 + jnp.abs(value))), 2 * MAX_STEPS, count)
         grown = jnp.minimum(8 * fraction, 1)
-        return jnp.where(better, trial, x), jnp.where(better, grown, fraction / 4), done, count + 1
+        return (
+            jnp.where(better, trial, x),
+            jnp.where(better, grown, fraction / 4),
+            done,
+            count + 1,
+            jnp.where(better, -rise, gain),
+        )
 
-    state = (start, jnp.ones((), start.dtype), jnp.array(False), 0)
-    x, _, done, _ = lax.while_loop(lambda state: ~state[2] & (state[3] < MAX_STEPS), iterate, state)
-    return jnp.where(done & jnp.isfinite(x), x, jnp.nan)
+    state = (start, jnp.ones((), start.dtype), jnp.array(False), jnp.array(0), jnp.zeros((), start.dtype))
+    x, _, done, count, _ = lax.while_loop(lambda state: ~state[2] & (state[3] < MAX_STEPS), iterate, state)
+    return jnp.where(done & (count <= MAX_STEPS) & jnp.isfinite(x), x, jnp.nan)
 
 
 def _root(residual: Function, merit: Function, start: Array, negligible: Array | float = 0.0) -> Array:

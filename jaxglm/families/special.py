@@ -29,12 +29,13 @@ def _log_of_ratio(above: Array, below: Array, doublings: Array) -> Array:
 # JAX 0.10 takes float64 logarithms one at a time on a CPU. These two are plain arithmetic, which it vectorises.
 @jax.custom_jvp
 def _log(x: Array) -> Array:
-    """For positive, finite x."""
+    """For x from 1e-307 to 1e307."""
     if x.dtype != jnp.float64:
         return jnp.log(x)
     bits = lax.bitcast_convert_type(x, jnp.int64)
     doublings = (bits - 0x3FE6A09E667F3BCD) >> 52  # the bits of √½, so that the rest lies from √½ to √2
-    rest = lax.bitcast_convert_type(bits - (doublings << 52), x.dtype)
+    # A product, not more bit work: JAX may inline this function and differentiate its body.
+    rest = x * lax.bitcast_convert_type((1023 - doublings) << 52, x.dtype)
     return _log_of_ratio(rest - 1, rest + 1, doublings.astype(jnp.int32).astype(x.dtype))
 
 

@@ -35,8 +35,10 @@ def _deviance(z: Array, y: Array, link: Link, power: Array) -> Array:
     first, second = _exponents(power)
     log_y = log_positive(y)
     gap = link.log_mean(z) - log_y
-    between = exp_remainder(second * gap) / second - exp_remainder(first * jnp.where(y > 0, gap, 0)) / first
-    return 2 * jnp.where(y > 0, jnp.exp(second * log_y) * between, jnp.exp(second * gap) / second)
+    falling = exp_remainder(jnp.minimum(first * gap, jnp.where(y > 0, jnp.inf, 40))) / first
+    between = exp_remainder(second * gap) / second - falling
+    at_zero = jnp.exp(second * gap) / second - y * (falling + gap)  # the term in y keeps d/dy right
+    return 2 * jnp.where(y > 0, jnp.exp(second * log_y) * between, at_zero)
 
 
 def _compound_peak(y: Array, dispersion: Array, power: Array) -> Array:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxglm.families import Family, as_likelihood
 from jaxglm.fitting import screening
-from jaxglm.fitting.descent import HISTORY, descend, null_of
+from jaxglm.fitting.descent import HISTORY, Relay, descend, null_of
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.plan import Plan, choose
 from jaxglm.fitting.problem import Points, Problem, groups
@@ -85,21 +85,21 @@ def _compiled(problem: Problem, points: Points, start: np.ndarray, plan: Plan, s
     return results
 
 
-def solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan, kept: dict, name: str) -> Arrays:
+def solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan, relay: Relay, name: str) -> Arrays:
     """One group of lanes, side by side."""
     if plan.screens:
 
         def restricted(problem: Problem, start: np.ndarray) -> Arrays:
             inner = choose(problem, group, group.size, screen=False)
             inner = inner._replace(width=group.size, tol=plan.tol if inner.stages else inner.tol)
-            return solve_group(problem, group, start, inner, {}, name)
+            return solve_group(problem, group, start, inner, Relay(), name)
 
         return screening.solve(problem, group, start, restricted)
     limit = problem.options.max_iter
     if not plan.stages:
         return _compiled(problem, group, start, plan)
     limit = (MAX_ITER if all(stage.exact for stage in plan.stages) else MAX_INEXACT_ITER) if limit is None else limit
-    return descend(problem.task(group), problem.penalty(group), start, plan, limit, problem.monitor, name, kept)
+    return descend(problem.task(group), problem.penalty(group), start, plan, limit, problem.monitor, name, relay)
 
 
 def _in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan) -> Arrays:
@@ -113,17 +113,20 @@ def _in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan) -
         spread = np.unique(np.linspace(0, len(lead) - 1, plan.width).round().astype(int))
         order = np.concatenate([lead[spread], np.delete(order, spread)])
     results: Arrays = {}
-    kept: dict = {}
+    relay = Relay()
     solved, monitor = np.zeros(points.size, bool), problem.monitor
+
+    def solve(group: Points, begin: np.ndarray, name: str) -> Arrays:
+        return solve_group(problem, group, begin, plan, relay, name) | relay.lent
+
     if points.size > 1:
         monitor.expect(points.size, "fit")
     for index in groups(order, plan.width):
         group, begin = points.take(index), start[index]
         for k in np.flatnonzero(np.isnan(begin[:, 0])) if solved.any() else ():
             begin[k] = _warm_start(points, index[k], solved & (path == path[index[k]]), results["coef"], begin[k])
-        if monitor.journal is not None:
-            kept.clear()  # a resumed batch would not have it, and must come to the same result
-        part = monitor.recall("fits", (group, start[index]), partial(solve_group, problem, group, begin, plan, kept))
+        part = monitor.recall("fits", (group, start[index]), partial(solve, group, begin))
+        relay.lent = {key: part.pop(key) for key in list(part) if key.startswith("lent")}
         put(results, index, part, points.size)
         solved[index] = part["status"] == Status.CONVERGED.code
         monitor.advance(len(set(index.tolist())), "fit")

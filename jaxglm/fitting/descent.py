@@ -1,6 +1,6 @@
 """Newton's method driven from the host, a pass at a time, through a plan's stages of ever better curvature."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -11,7 +11,7 @@ from jaxglm.fitting.monitor import Arrays, Monitor
 from jaxglm.fitting.plan import Plan, Stage
 from jaxglm.fitting.problem import Task
 from jaxglm.objective import passes
-from jaxglm.objective.lanes import Common, Lanes, full_precision, map_lanes, over_lanes
+from jaxglm.objective.lanes import Common, Lanes, full_precision, over_lanes
 from jaxglm.objective.sources import Memory, Source
 from jaxglm.objective.stream import Stream
 from jaxglm.penalty import Penalty
@@ -74,6 +74,17 @@ def _too_slow(trail: list[np.ndarray], running: np.ndarray, passes: float) -> bo
 
 
 @dataclass
+class Relay:
+    """The shared Gram matrix that one group of a batch leaves for the next, and the arrays from which it was `made`.
+
+    Those arrays are checkpointed with the group, so that a resumed batch makes the same matrix.
+    """
+
+    lent: Arrays = field(default_factory=dict)
+    made: dict[tuple, Common] = field(default_factory=dict)
+
+
+@dataclass
 class Descent:
     task: Task
     penalty: Penalty
@@ -83,7 +94,7 @@ class Descent:
     monitor: Monitor
     name: str  # under which its passes are filed in a checkpoint
     sample: Source | None
-    kept: dict[Stage, Common]  # what one group of a batch leaves for the next
+    relay: Relay
     warm: bool  # the start is near the optimum, so the first curvature will last
     ceiling: float = np.inf  # a first value above this means that the start is worse than none
 
@@ -115,9 +126,10 @@ class Descent:
         lanes, yes = self.task.lanes, self._each(True)
         source = self.sample if stage.sampled and self.sample else self.task.source
         if stage.model == "shared":
-            if not (first and self.warm and stage in self.kept):
-                self.kept[stage] = self._columns(stage, state, source)
-            return self._mapped(_shared, sums, self.penalty, self.kept[stage])._replace(columns=self.kept[stage])
+            if not (first and self.warm and self.relay.lent):
+                self.relay.lent = self._lender(state)
+            columns = self._shared_columns(stage, source)
+            return self._mapped(_shared, sums, self.penalty, columns)._replace(columns=columns)
         if "stiffness" not in sums:
             sums = self._pass(source, lanes, state.trial, yes, curvature=stage.model, rough=stage.rough)
         if stage.model == "diagonal":
@@ -130,14 +142,26 @@ class Descent:
         held = pinned(self.null.flat, self.penalty.unpenalised)
         return self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
 
-    def _columns(self, stage: Stage, state: newton.State, source: Source) -> Common:
-        """One lane, from the middle of those still running, lends its weights to all, on the rows of every fold."""
+    def _lender(self, state: newton.State) -> Arrays:
+        """One lane, from the middle of those still running, lends its weights to the Gram matrix that all share."""
         running = np.flatnonzero(_running(state))
-        middle = running[len(running) // 2 :][:1]
-        lane = map_lanes(lambda values: values[middle], self.task.lanes)._replace(fold=np.array([-1]))
-        coef, ridge = np.asarray(state.trial)[middle], self.penalty.ridge[middle[0], :: self.null.flat.shape[1]]
-        gram = self._pass(source, lane, coef, np.ones(1, bool), curvature="columns", rough=stage.rough)
-        return Common(_columns(gram, ridge, self.penalty.smooth, stage.rough))
+        middle, classes = running[len(running) // 2 :][:1], self.null.flat.shape[1]
+        params = {f"lent.{name}": values[middle] for name, values in self.task.lanes.params.items()}
+        return params | {
+            "lent_coef": np.asarray(state.trial)[middle],
+            "lent_ridge": self.penalty.ridge[middle, ::classes],
+        }
+
+    def _shared_columns(self, stage: Stage, source: Source) -> Common:
+        """At the lender's weights, on the rows of every fold."""
+        lent, made = self.relay.lent, self.relay.made
+        if (key := (stage, lent["lent_coef"].tobytes())) not in made:
+            params = {name: lent[f"lent.{name}"] for name in self.task.lanes.params}
+            lane = self.task.lanes._replace(params=params, fold=np.array([-1]))
+            gram = self._pass(source, lane, lent["lent_coef"], np.ones(1, bool), curvature="columns", rough=stage.rough)
+            made.clear()
+            made[key] = Common(_columns(gram, lent["lent_ridge"][0], self.penalty.smooth, stage.rough))
+        return made[key]
 
     def _trusts(self, stage: Stage, model: Any) -> bool:
         """A sample or float32 may see a dependence that is not there, and only the full Hessian sees one as R does."""
@@ -248,7 +272,14 @@ class Descent:
 
 
 def descend(
-    task: Task, penalty: Penalty, start: np.ndarray, plan: Plan, max_iter: int, monitor: Monitor, name: str, kept: dict
+    task: Task,
+    penalty: Penalty,
+    start: np.ndarray,
+    plan: Plan,
+    max_iter: int,
+    monitor: Monitor,
+    name: str,
+    relay: Relay,
 ) -> Arrays:
     source, first, yes = task.source, plan.stages[0], np.ones(len(start), bool)
     sample = source.sample(plan.sample) if plan.sample else None
@@ -262,4 +293,4 @@ def descend(
     null = null_of(task, width, source.sample(2**16)) if isinstance(source, Stream) else None
     null = null_of(task, width) if null is None or null.on_edge.any() or not null.weight.all() else null
     warm = not np.isnan(start).any()
-    return Descent(task, penalty, null, plan, max_iter, monitor, name, sample, kept, warm).run(start)
+    return Descent(task, penalty, null, plan, max_iter, monitor, name, sample, relay, warm).run(start)

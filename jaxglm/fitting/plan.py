@@ -95,7 +95,7 @@ class _Planner:
     def _tol(self) -> float:
         """For methods that gain a digit or so a pass. More digits than any statistic needs are bought only if cheap."""
         work = self.costs.gradient * max(self.count / 8, 1)
-        if work < 4e6:
+        if work < 1e7:
             return 1e-8 if work < 1e6 else 1e-7
         return (
             min(2e-7 * self.size**0.5, 1e-5) if self.count == 1 else 1e-5
@@ -130,7 +130,12 @@ class _Planner:
             return self._diagonal()
         few = alone or solver == "newton" or costs.hessian <= 2 * costs.gradient or costs.newton * self.count <= 1e7
         if self.one_piece and few and costs.newton <= SHORT_PASS and self.size <= LARGEST_HESSIAN:
-            return self._plan([], 8 * self.size**2, int(np.clip(20 * SHORT_PASS / costs.newton, 8, 256)), 1e-8)
+            return self._plan(
+                [],
+                8 * self.size**2,
+                int(np.clip(20 * SHORT_PASS / costs.newton, 8, 256)),
+                1e-8 if self.count <= 256 else 1e-7,
+            )
         if solver == "newton":
             return self._newton([])
         if self._has_arrow:

@@ -149,7 +149,8 @@ def _accept(
     crawling = rule.exact & (contraction > 0.1)
     small = (decrement <= rule.tol**2 * dispersion) & (~crawling | (decrement <= eps**0.9 * dispersion))
     # Where convergence is plainly quadratic, the next decrement is known without a pass to measure it.
-    foreseen = (decrement <= 1e-10 * dispersion) & (decrement * (100 * contraction) ** 2 <= rule.tol**2 * dispersion)
+    bar = rule.tol**2 * dispersion
+    foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-10 * dispersion)) & (decrement * (100 * contraction) ** 2 <= bar)
     small |= rule.exact & ~first & (state.walls == 0) & foreseen
     arrived = usable & (small | (decrement <= rounding))
 
