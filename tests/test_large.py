@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy import sparse, special
-from support import data, newton, optimality_gap
+from support import data, loss_gradient, newton, optimality_gap
 
 import jaxglm as jg
 
@@ -109,3 +109,15 @@ def test_an_all_zero_level_among_very_many_is_still_named():
     assert_allclose(np.bincount(levels, fit.predict(frame)), np.bincount(levels, y), rtol=1e-4)
     with pytest.warns(jg.ConvergenceWarning, match=r"separation.*g\[T.77\]"):
         jg.fit(frame, y * (levels != 77), family="poisson")
+
+
+def test_a_factor_of_many_levels_is_eliminated_and_gives_the_full_hessians_answer():
+    rng, n = np.random.default_rng(0), 20_000
+    frame = pd.DataFrame({"firm": rng.integers(700, size=n), "x": rng.normal(size=n), "year": rng.integers(5, size=n)})
+    frame["y"] = 1 + rng.poisson(np.exp(frame["x"] / 2 + frame["firm"] % 3))
+    design = pd.get_dummies(frame[["x", "firm", "year"]], columns=["firm", "year"], drop_first=True).to_numpy(float)
+    fit = jg.fit("y ~ x + C(firm) + C(year)", frame, family="poisson")
+    assert np.abs(loss_gradient("poisson", design, frame["y"].to_numpy(), fit.coef)).max() < 1e-10
+    nested = jg.fit("y ~ x + C(firm) + C(year) + I(firm % 2)", frame, family="poisson")
+    assert np.isnan(nested.coef[-1])
+    assert_allclose(nested.coef[:-1], fit.coef, atol=1e-7)

@@ -106,9 +106,12 @@ def test_a_file_that_changes_is_named(files, tmp_path):
 def test_a_large_memory_map_is_streamed(tmp_path):
     np.save(tmp_path / "x.npy", X)
     with mock.patch.multiple(streaming, RESIDENT_BYTES=0, BATCH_BYTES=10_000):
-        fit = jg.fit(np.load(tmp_path / "x.npy", mmap_mode="r+"), Y, family="poisson")
+        fit = jg.fit(mapped := np.load(tmp_path / "x.npy", mmap_mode="r+"), Y, family="poisson")
         assert fit._record.training.problem.source.largest < 400
         assert_allclose([fit.coef, fit.std_errors()], newton("poisson", X, Y), rtol=1e-7)
+        mapped[500, 2] = 0
+        with pytest.raises(ValueError, match="X has changed"):
+            fit.std_errors("HC0")
 
 
 def test_an_accelerator_without_float64_or_room_gets_float32_and_a_stream():

@@ -13,8 +13,8 @@ from jaxglm.cli.keywords import keywords
 from jaxglm.errors import unknown
 from jaxglm.inputs.schema import PER_ROW
 from jaxglm.results.record import KINDS
-from jaxglm.tables import safety, syntax
-from jaxglm.tables.evaluation import outside_names
+from jaxglm.tables import syntax
+from jaxglm.tables.formula import check_formula
 
 
 @dataclass(frozen=True)
@@ -59,10 +59,7 @@ class Job:
 
         # Checked against the whole header, so that a mistyped name is answered with the nearest real one.
         header = self._scan.columns
-        self._formula = syntax.parse(config["formula"], header, header)
-        if not trust:
-            safety.check(self._formula)
-        outside_names(self._formula, header, {}, trust)
+        self._formula = check_formula(config["formula"], header, trust)
 
     def _named(self, *keys: str) -> list[str]:
         """The columns that these keys name."""

@@ -16,6 +16,7 @@ from jaxglm.atomic import atomic_path
 from jaxglm.cli.configs import PROVENANCE, Config
 from jaxglm.cli.console import note
 from jaxglm.cli.jobs import Outcome
+from jaxglm.errors import missing_extra
 from jaxglm.tables.files import write_table
 
 PACKAGES = ("jaxglm", "jax", "jaxlib", "optax", "numpy", "scipy", "pandas", "formulaic", "duckdb", "pyarrow")
@@ -87,7 +88,7 @@ def _write_table(table: pd.DataFrame, path: Path) -> None:
 
 def _write_plots(result: Fit | Sweep, folder: Path) -> None:
     if find_spec("matplotlib") is None:
-        return note("Note", "No plots were drawn. For them, install matplotlib: pip install 'jaxglm[plot]'")
+        return note("Note", str(missing_extra("Drawing the plots", "matplotlib", "plot")))
     from jaxglm import plots
 
     for kind in plots.kinds(result):

@@ -118,7 +118,7 @@ class Descent:
     def _request(self, stage: Stage, rebuild: bool) -> dict[str, Any]:
         """The curvature that a pass over all the rows should bring with its gradient."""
         if stage.model == "shared":
-            return {"curvature": "stiffness"} if rebuild or self.null.flat.shape[1] == 1 else {}
+            return {"curvature": "stiffness"} if self.null.flat.shape[1] == 1 else {}
         return {"curvature": stage.model, "rough": stage.rough} if rebuild and not stage.sampled else {}
 
     def _model(self, stage: Stage, state: newton.State, sums: passes.Sums, first: bool) -> Model:
@@ -128,6 +128,10 @@ class Descent:
         if stage.model == "shared":
             if not (first and self.warm and self.relay.lent):
                 self.relay.lent = self._lender(state)
+            if "stiffness" not in sums:
+                # A K × K matrix for every row would cost K passes, and a few thousand rows give its mean.
+                few = self.task.source.sample(max(6000, 20 * self.null.flat.shape[1]))
+                sums = self._pass(few, lanes, state.trial, yes, curvature="stiffness")
             columns = self._shared_columns(stage, source)
             return self._mapped(_shared, sums, self.penalty, columns)._replace(columns=columns)
         if "stiffness" not in sums:
@@ -148,6 +152,7 @@ class Descent:
         middle, classes = running[len(running) // 2 :][:1], self.null.flat.shape[1]
         params = {f"lent.{name}": values[middle] for name, values in self.task.lanes.params.items()}
         return params | {
+            "lent_lane": middle,
             "lent_coef": np.asarray(state.trial)[middle],
             "lent_ridge": self.penalty.ridge[middle, ::classes],
         }
@@ -158,7 +163,14 @@ class Descent:
         if (key := (stage, lent["lent_coef"].tobytes())) not in made:
             params = {name: lent[f"lent.{name}"] for name in self.task.lanes.params}
             lane = self.task.lanes._replace(params=params, fold=np.array([-1]))
-            gram = self._pass(source, lane, lent["lent_coef"], np.ones(1, bool), curvature="columns", rough=stage.rough)
+            gram = self._pass(
+                source.for_lane(lent["lent_lane"]),
+                lane,
+                lent["lent_coef"],
+                np.ones(1, bool),
+                curvature="columns",
+                rough=stage.rough,
+            )
             made.clear()
             made[key] = Common(_columns(gram, lent["lent_ridge"][0], self.penalty.smooth, stage.rough))
         return made[key]

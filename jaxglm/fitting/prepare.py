@@ -51,7 +51,8 @@ def _sources(intake: Intake, layout: Layout, batch: bool) -> list[Source]:
         from jaxglm.tables.streams import prefetch
 
         largest = max(devices.gather(census.largest))
-        return [Stream(intake.batches, layout, census.n_rows, data, largest, lambda items: prefetch(items, 1))]
+        witness: list | None = None if intake.table is None else []  # files are watched by their size and date
+        return [Stream(intake.batches, layout, census.n_rows, data, largest, lambda items: prefetch(items, 1), witness)]
     if batch and len(devices.all) > 1 and not devices.across_hosts and data.matrix.nbytes < devices.free_bytes() / 3:
         return [Memory(data, replace(layout, devices=Devices((device,)))) for device in devices.all]
     return [Memory(data, layout, census.n_rows)]

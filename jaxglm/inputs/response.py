@@ -12,6 +12,8 @@ from jaxglm.inputs.arrays import check_length, finite_range, locate, per_row
 from jaxglm.tables.frames import Gather, Labels, labels
 from jaxglm.tables.levels import as_levels, recode
 
+MOST_CLASSES = 2048  # the solvers hold a K × K matrix for each row of a block
+
 
 def takes_labels(family: Family) -> bool:
     return family.name in ("multinomial", "binomial", "quasibinomial")
@@ -68,6 +70,8 @@ def check_classes(classes: np.ndarray, family: Family) -> None:
         raise ValueError(f"y has only one class, {listing(classes)}. A {family.name} model needs at least two.")
     if family.name != "multinomial" and len(classes) > 2:
         raise ValueError(f"y has {len(classes)} labels ({listing(classes)}), not two. Use the multinomial family.")
+    if len(classes) > MOST_CLASSES:
+        raise ValueError(f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}. Merge the rare ones.")
     if classes.dtype.kind == "f" and (classes != np.round(classes)).any() and len(classes) > 20:
         raise ValueError("y holds continuous numbers, but the multinomial family needs labels. Use another family.")
 

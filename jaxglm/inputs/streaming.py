@@ -47,13 +47,14 @@ def learn_files(
     formula: Any, scan: Any, per_row: Mapping[str, Any], family: Family, coding: dict[str, Any], gather: Gather
 ) -> Files:
     """Read the files for the formula's levels and transforms. `per_row` may also name the column of `folds`."""
-    from jaxglm.tables.formula import FormulaEncoder
+    from jaxglm.tables.formula import FormulaEncoder, check_formula
 
     if not isinstance(formula, str):
         raise TypeError("Files are fitted through a formula: fit('y ~ x', scan(...)).")
     for key, value in per_row.items():
         if not isinstance(value, str):
             raise TypeError(f"With jaxglm.scan, {key} must name a column of the files.")
+    check_formula(formula, scan.columns, coding["trust"], coding["context"])
     grouping = {key: per_row[key] for key in ("clusters", "folds") if key in per_row}
     numeric = {key: name for key, name in per_row.items() if key not in grouping}
     read = _frames(scan, formula, list(per_row.values()), list(grouping.values()))
@@ -134,8 +135,11 @@ def is_large_mapping(array: Any) -> bool:
 
 def array_batches(data: Data, names: Sequence[str]) -> Batches:
     """An array a batch at a time. A mapped file's pages are let go after each, which keeps memory flat."""
-    n_rows, mapping = data.matrix.n_rows, _mapping(data.matrix.dense)
-    data = data._replace(columns={name: np.array(values) for name, values in data.columns.items()})
+    n_rows, mappings = (
+        data.matrix.n_rows,
+        list(filter(None, map(_mapping, (data.matrix.dense, *data.columns.values())))),
+    )
+    data = data._replace(columns={name: v if _mapping(v) else np.array(v) for name, v in data.columns.items()})
 
     def batches(seed: int | None, at_least: int) -> Iterator[Data]:
         size = max(at_least, 3 << int(BATCH_BYTES * n_rows / data.matrix.nbytes / 3).bit_length() - 1, MIXED_RUNS)
@@ -148,7 +152,7 @@ def array_batches(data: Data, names: Sequence[str]) -> Batches:
             batch = data.take(slice(rows[0], rows[-1] + 1) if seed is None else rows)
             check_matrix(batch.matrix, names, rows)
             yield batch._replace(columns=batch.columns | {"row": rows})
-            if mapping is not None:
+            for mapping in mappings:
                 mapping.madvise(mmap.MADV_DONTNEED)
 
     return batches

@@ -1,5 +1,6 @@
 """The sums that the solvers need. Each is additive over rows, so pieces of the data can be summed anywhere."""
 
+import math
 from typing import Any, Literal
 
 import jax
@@ -76,7 +77,9 @@ def sums(objective: Objective, coef: Array, expected: Array | bool = True, **req
     `expected` asks for Fisher's curvature, `rough` for a float32 Gram matrix, and `convex` for no negative weights.
     """
     coefs, kind = objective.split(coef), request.get("curvature")
-    size = objective.block_rows(gram=kind in ("dense", "columns", "arrow"))
+    size = objective.block_rows(
+        math.prod(objective.likelihood.shape) if kind else 1, gram=kind in ("dense", "columns", "arrow")
+    )
     return join(
         objective, objective.total(lambda batch: batch_sums(objective, batch, coefs, expected, **request), size)
     )

@@ -49,6 +49,8 @@ class Source:
     n_rows: int
     shape: Matrix
     data: Data | None = None
+    # Where the user's own X is read in place: its first pass and that pass's result, to tell later if it has changed.
+    witness: list | None = None
 
     def windows(self, seed: int | None = None, at_least: int = 0) -> Iterator["Memory"]:
         """The rows, as much at a time as memory holds; mixed, if there is a seed."""
@@ -62,17 +64,38 @@ class Source:
         """The same rows for a model of the intercept alone."""
         raise NotImplementedError
 
-    def seal(self) -> bool:
-        """Stop relying on memory that the user may change unnoticed. False means that this takes one more pass."""
-        return True
+    def for_lane(self, lane: np.ndarray) -> Self:
+        """The same rows with the own columns of just this one lane."""
+        return self
 
-    def check_unchanged(self) -> None:
-        """Raise if the rows are no longer those that were fitted."""
+    def _local_total(self, kernel: Callable, lanes: Lanes, args: tuple, options: dict) -> Any:
+        results = (result for window in self.windows() for result in window.run(kernel, lanes, args, options))
+        return functools.reduce(_add, results)
 
     def total(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> Any:
         """One pass: the kernel's result for each lane, summed over all rows everywhere."""
-        results = (result for window in self.windows() for result in window.run(kernel, lanes, args, options))
-        return self.layout.devices.meet(functools.reduce(_add, results))
+        sums = self._local_total(kernel, lanes, args, options)
+        if self.witness == [] and kernel is passes.sums:
+            # The copy does not refer back to the list, so X is freed as soon as the fit is.
+            replay = copy.copy(self)
+            replay.witness = replay.data = None
+            self.witness += [
+                functools.partial(replay._local_total, kernel, lanes, args, options),
+                np.array(sums["gradient"]),
+            ]
+        return self.layout.devices.meet(sums)
+
+    def seal(self) -> bool:
+        """Stop relying on memory that the user may change unnoticed. False means that this takes one more pass."""
+        self.data = None
+        return self.witness != []
+
+    def check_unchanged(self) -> None:
+        if self.witness and not np.array_equal(self.witness[0]()["gradient"], self.witness[1], equal_nan=True):
+            raise ValueError(
+                "X has changed since the fit, which reads a large X in place rather than copying it. "
+                "Ask for this statistic before changing X, or fit again."
+            )
 
     def column(self, name: str) -> np.ndarray | None:
         """A per-row column as it was fitted, if there is one."""
@@ -127,9 +150,7 @@ class Memory(Source):
             # One spare row makes each piece a copy, where one read in place would bring its own alignment.
             capacity, row_length = np.max(layout.devices.gather([most + 1, longest]), axis=0).tolist()
         self.pieces = [Piece(layout.rows(part, d, capacity, row_length), at, d, {}) for part, at, d in shards]
-        # A borrowed X is read in place. The first pass over it is kept, to tell later whether it has changed.
-        self._borrowed = layout.devices.on_cpu and any(is_borrowed(part.matrix) for part, _, _ in shards)
-        self._witness: list[tuple[Callable, Any]] = []
+        self.witness = [] if layout.devices.on_cpu and any(is_borrowed(part.matrix) for part, _, _ in shards) else None
 
     def _changed(self, change: Callable[[Piece], Piece]) -> Self:
         other = copy.copy(self)
@@ -158,10 +179,15 @@ class Memory(Source):
         other.data = None
         return other
 
+    def for_lane(self, lane: np.ndarray) -> Self:
+        return self._changed(
+            lambda piece: piece._replace(own={name: values[lane] for name, values in piece.own.items()})
+        )
+
     def without_columns(self) -> Self:
         design = Design((), None, True)
         other = self._changed(lambda piece: piece._replace(rows=replace(piece.rows, design=design)))
-        other.data, other.shape, other._borrowed = None, Matrix(1), False
+        other.data, other.shape, other.witness = None, Matrix(1), None
         other.layout = replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True, own_column=False)
         return other
 
@@ -179,7 +205,7 @@ class Memory(Source):
             return piece._replace(rows=replace(piece.rows, sample=sample), where=slice(0, len(rows)))
 
         other = self._changed(thinned)
-        other.data, other.n_rows, other._borrowed = None, min(size, self.n_rows), False
+        other.data, other.n_rows, other.witness = None, min(size, self.n_rows), None
         return other
 
     def _launch(self, kernel: Callable, options: dict, rows: Rows, lanes: Lanes, *args: Any) -> Any:
@@ -207,26 +233,3 @@ class Memory(Source):
             spans = (np.array([k, k + 1]) * n_rows // shares for k in range(shares))
             tasks += [(replace(piece.rows, span=span), lanes._replace(own=piece.own)) for span in spans]
         return concurrently(lambda task: self._launch(kernel, options, *task, *args), tasks)
-
-    def total(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> Any:
-        sums = functools.reduce(_add, self.run(kernel, lanes, args, options))
-        if self._borrowed and not self._witness and kernel is passes.sums:
-            # The copy does not refer back to this list, so X is freed as soon as the fit is.
-            replay = copy.copy(self)
-            replay._witness, replay.data = [], None
-            self._witness.append(
-                (functools.partial(replay.run, kernel, lanes, args, options), np.array(sums["gradient"]))
-            )
-        return self.layout.devices.meet(sums)
-
-    def seal(self) -> bool:
-        self.data = None
-        return bool(self._witness) or not self._borrowed
-
-    def check_unchanged(self) -> None:
-        for again, seen in self._witness:
-            if not np.array_equal(functools.reduce(_add, again())["gradient"], seen, equal_nan=True):
-                raise ValueError(
-                    "X has changed since the fit, which reads a large X in place rather than copying it. "
-                    "Ask for this statistic before changing X, or fit again."
-                )

@@ -27,6 +27,7 @@ class Stream(Source):
     kept: Data
     largest: int
     overlap: Callable[[Iterator], Iterator]
+    witness: list | None = None
 
     def __post_init__(self) -> None:
         self.shape = self.kept.matrix
@@ -55,7 +56,9 @@ class Stream(Source):
 
     def without_columns(self) -> Self:
         other = self._changed(lambda data: data._replace(matrix=Matrix(data.matrix.n_rows)))
-        return replace(other, layout=replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True))
+        return replace(
+            other, witness=None, layout=replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True)
+        )
 
 
 def _at_least_one(batches: Iterator[Data], empty: Data) -> Iterator[Data]:

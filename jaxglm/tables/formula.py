@@ -19,7 +19,7 @@ from jaxglm.tables.levels import Labels, Level, as_levels, factorize, plain, rec
 from jaxglm.tables.survey import Batch, Source, Survey
 from jaxglm.tables.syntax import Formula, parse, referenced_columns, text_columns
 
-__all__ = ["FormulaEncoder", "referenced_columns", "text_columns"]
+__all__ = ["FormulaEncoder", "check_formula", "referenced_columns", "text_columns"]
 
 Response = np.ndarray | Labels | None
 
@@ -273,3 +273,10 @@ def _unpack(value: Any) -> Any:
         makers: dict[str, Any] = {"float": float, "tuple": tuple, "array": np.array, "dict": dict}
         return makers[kind](_unpack(content))
     return value
+
+
+def check_formula(
+    formula: str, columns: Sequence[str], trust: bool, context: Mapping[str, Any] | None = None
+) -> Formula:
+    """Refuse a formula that these columns cannot serve, before any rows are read."""
+    return _evaluator(formula, columns, (), trust, context).formula

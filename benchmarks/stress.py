@@ -1,0 +1,80 @@
+"""Growth and leaks: `python -m benchmarks.stress` runs each job at its usual size and at ten times that."""
+
+import gc
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+
+import jaxglm as jg
+from benchmarks.data import correlated, response, slopes
+from benchmarks.measure import peak_memory, timed
+
+
+def dense(n, p, **settings):
+    x = correlated(n, p)
+    y = response("binomial", x @ slopes(p))
+    return lambda: (jg.sweep if "grid" in settings else jg.fit)(x, y, family="binomial", **settings)
+
+
+def levels(count):
+    import pandas as pd
+
+    rng, x = np.random.default_rng(0), correlated(100 * count, 5)
+    frame = pd.DataFrame(x).assign(g=pd.Categorical(rng.integers(count, size=len(x))))
+    y = response("poisson", x @ slopes(5) + rng.normal(2, 0.5, count)[frame["g"].cat.codes])
+    return lambda: jg.fit(frame, y, family="poisson")
+
+
+def responses(count):
+    x = correlated(500, 10)
+    counts = response("poisson", x @ np.random.default_rng(0).normal(size=(10, count)) / 3 + 2)
+    return lambda: jg.fit_many(x, counts, family="poisson")
+
+
+JOBS = {
+    "rows: 500k × 100": lambda k: dense(500_000 * k, 100),
+    "columns: 20k × 1000, ridge": lambda k: dense(20_000, 1000 * k, alpha=0.01),
+    "levels: 4,000, with 100 rows each": lambda k: levels(4000 * k),
+    "grid points: 64, 50k × 300": lambda k: dense(50_000, 300, grid={"alpha": np.geomspace(1, 1e-4, 64 * k)}),
+    "responses: 10,000, 500 × 10": lambda k: responses(10_000 * k),
+}
+
+
+def growth(name):
+    cells = []
+    for job in map(JOBS[name], (1, 10)):
+        with peak_memory() as peak:
+            assert np.all(job().converged)
+        cells.append((min(timed(job)[0] for _ in range(2)), peak[0]))
+    (small, light), (large, heavy) = cells
+    print(f"| {name} | {small:.2f} s | {large:.2f} s | {large / small:.1f}× | {light:.0f} MB | {heavy:.0f} MB |")
+
+
+def leaks():
+    """A thousand fits with their errors, each on new data of a new size."""
+    import jax.extend
+
+    seen = []
+    for k in range(1100):
+        x = correlated(900 + k % 200, 10, seed=k)
+        fit = jg.fit(x, response("poisson", x @ slopes(10), seed=k), family="poisson", alpha=k % 2 / (k + 1))
+        _ = fit.aic, fit.predict(x), fit.table()
+        if k in (99, 1099):
+            gc.collect()
+            seen.append(
+                (psutil.Process().memory_info().rss / 1e6, len(jax.extend.backend.get_backend().live_executables()))
+            )
+    memory, programs = np.diff(seen, axis=0)[0]
+    print(f"\nA thousand fits added {memory:.0f} MB and {programs:.0f} compiled programs.")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) > 1:
+        growth(sys.argv[1])
+    else:
+        print("| ten times the | time | then | growth | extra memory | then |\n" + "|---" * 6 + "|", flush=True)
+        for name in JOBS:
+            subprocess.run([sys.executable, "-m", "benchmarks.stress", name], check=True, timeout=300)
+        leaks()
