@@ -62,6 +62,7 @@ def test_a_custom_family_takes_any_link_and_a_link_may_be_a_function():
     assert_allclose(ours.std_errors(), built_in.std_errors(), rtol=1e-7)
 
 
+@pytest.mark.filterwarnings("error::DeprecationWarning")
 def test_a_vector_family_matches_multinomial_logit():
     x, y = data("multinomial")
     softmax = jg.Family(log_partition=jax.nn.logsumexp, statistic=lambda y: jax.nn.one_hot(y, 3))
@@ -186,3 +187,23 @@ def test_fits_in_threads_do_not_disturb_each_other():
             getattr(thread, action)()
     for seed in range(4):
         assert_allclose(found[seed], [newton("poisson", *data(seed=seed))[0]] * 5, rtol=1e-9)
+
+
+def test_a_custom_bernoulli_family_needs_only_its_log_partition():
+    x, y = data("binomial")
+    fit, built_in = jg.fit(x, y, family=jg.Family(log_partition=jax.nn.softplus)), jg.fit(x, y, family="binomial")
+    assert_allclose([*fit.coef, fit.deviance], [*built_in.coef, built_in.deviance], rtol=1e-9)
+
+
+def test_a_parameter_that_trades_off_against_the_coefficients_is_estimated():
+    gammaln, (x, y) = jax.scipy.special.gammaln, data("negative_binomial")
+    family = jg.Family(
+        log_partition=lambda eta, r: -r * jnp.log1p(-jnp.exp(eta)),
+        log_base=lambda y, r: gammaln(y + r) - gammaln(r) - gammaln(y + 1),
+        params={"r": None},
+        start=-1.0,
+    )
+    fit = jg.fit(x[:, :0], y, family=family)
+    best = optimize.minimize_scalar(lambda r: -stats.nbinom(r, r / (r + y.mean())).logpmf(y).sum(), (0.5, 3))
+    assert fit.converged
+    assert_allclose(fit.family.params["r"], best.x, rtol=1e-5)

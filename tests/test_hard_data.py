@@ -132,3 +132,37 @@ def test_running_out_of_iterations_is_said():
     with pytest.warns(jg.ConvergenceWarning, match="max_iter") as caught:
         fit = jg.fit(*data(), family="poisson", max_iter=1)
     assert (fit.status, fit.n_iter, caught[0].filename) == ("max_iter", 1, __file__)
+
+
+def test_a_tweedie_power_that_runs_to_its_end_is_named():
+    with pytest.warns(jg.ConvergenceWarning, match="^the estimate of 'power' ran to the boundary"):
+        assert jg.fit(*data(), family="tweedie").status == "boundary"
+
+
+def with_a_dead_level(kind, n=N, p=4):
+    x, y = data(kind, n, p)
+    x[:, 2] = np.arange(n) % 20 == 0
+    return x, np.where(x[:, 2], y * (y == 1) * (kind == "multinomial"), y)
+
+
+@pytest.mark.parametrize(
+    ("kind", "shape", "settings"),
+    [
+        ("negative_binomial", (N, 4), {}),
+        ("binomial", (N, 4), {"solver": "lbfgs"}),
+        ("binomial", (N, 4), {"start": [0, 0, 0, -40, 0]}),
+        ("binomial", (N, 4), {"tol": 1e-2}),
+        ("multinomial", (5000, 120), {}),
+    ],
+)
+def test_separation_is_seen_on_every_path(kind, shape, settings):
+    with pytest.warns(jg.ConvergenceWarning, match="separation.*concerned: 'x2'"):
+        assert not jg.fit(*with_a_dead_level(kind, *shape), family=kind, **settings).converged
+
+
+def test_bounds_that_do_not_bind_leave_an_ordinary_fit():
+    x, y = data()
+    x[:, 3] = x[:, 0] + x[:, 1]
+    fit = jg.fit(x, y, family="poisson", bounds=(-10, 10))
+    assert np.isnan(fit.coef[4])
+    assert_allclose([fit.coef[:4], fit.std_errors()[:4]], newton("poisson", x[:, :3], y), rtol=1e-7)

@@ -186,3 +186,9 @@ def test_a_killed_run_resumes_to_the_same_result(kind, stop, tmp_path):
     for name, value in [("data", {"weights": 2.0}), ("standardize", {"standardize": True})]:
         with pytest.raises(ValueError, match=f"different {name}"):
             long_run(kind, tmp_path, **value)
+
+
+def test_a_batch_whose_last_part_is_a_single_fit(files):
+    settings = {"grid": {"alpha": [0, 0.01, 0.1, 1, 2]}} | MODEL
+    streamed, whole = (jg.sweep("y ~ a + b", rows, **settings) for rows in (jg.scan(files), FRAME))
+    assert_allclose(streamed.coef, whole.coef, atol=1e-8)

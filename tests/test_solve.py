@@ -19,10 +19,10 @@ from jaxglm.objective import sources
 
 def test_it_follows_float32_under_jit_and_vmap_and_raises_nothing_on_values():
     x, y = data()
-    responses = np.stack([y, 2 * y, 0 * y, np.nan * y])
+    responses = np.stack([y, 2 * y, 0 * y, np.nan * y, y - 1])
     found = jax.jit(jax.vmap(lambda y: jg.solve(x, y, family="poisson")))(responses)
-    assert found.coef.dtype == jnp.float32 and found.converged.tolist() == [True, True, False, False]
-    assert [jg.Status.from_code(code) for code in found.status[2:]] == ["separation", "invalid_start"]
+    assert found.coef.dtype == jnp.float32 and found.converged.tolist() == [True, True, False, False, False]
+    assert [jg.Status.from_code(code) for code in found.status[2:4]] == ["separation", "invalid_start"]
     assert_allclose(found.coef[0], newton("poisson", x, y)[0], atol=1e-5)
     assert_allclose(found.predict(x)[1], 2 * found.predict(x)[0], rtol=1e-4)
 

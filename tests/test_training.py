@@ -98,3 +98,13 @@ def test_a_builder_is_given_the_steps_and_its_other_arguments_are_grid_keys():
     sweep = jg.sweep(x, y, solver=builder, grid={"peak": [1e-4, 0.1]}, cv=2, **MINIBATCH | {"family": "multinomial"})
     assert sweep.best_index == 1 and sweep.coef.shape == (2, 5, 3)
     assert sweep.best.deviance < 1.01 * jg.fit(x, y, family="multinomial").deviance
+
+
+def test_a_grid_key_may_be_left_to_its_default_or_be_needed_as_a_number():
+    def builder(learning_rate, steps, warm=0.1):
+        return optax.sgd(optax.warmup_cosine_decay_schedule(0.0, learning_rate, int(warm * steps), steps))
+
+    grid = [{"learning_rate": 0.1}, {"learning_rate": 0.1, "warm": 0.9}]
+    sweep = jg.sweep(X, Y, solver=builder, grid=grid, **MINIBATCH)
+    assert sweep.params["warm"].tolist() == [0.1, 0.9]
+    assert_allclose(sweep.coef[1], jg.fit(X, Y, solver=builder(0.1, 30, 0.9), **MINIBATCH).coef, atol=1e-7)

@@ -127,6 +127,15 @@ def solve(
     )
 
 
+def _possible(likelihood: Likelihood, columns: dict[str, Array]) -> Array:
+    """Whether the weights and responses are, give or take the step of a finite difference."""
+    family, y, weights = likelihood.family, columns["y"], columns.get("weights", jnp.ones(()))
+    if family.parts.support is None:
+        return (weights > -1e-3).all()
+    inside = family.call(family.parts.support, y) | family.call(family.parts.support, y + 1e-3)
+    return (weights > -1e-3).all() & ((inside | family.call(family.parts.support, y - 1e-3)).T | (weights == 0)).all()
+
+
 @functools.partial(jax.jit, static_argnums=(9, 10, 11, 12))
 @jax.default_matmul_precision("highest")
 def _solve(
@@ -175,4 +184,6 @@ def _solve(
     user = basis.to_user(coef.reshape(-1, classes))
     if likelihood.shape and terms.lower is None:
         user = identify(user, found["flat"], penalty.unpenalised.reshape(user.shape))
-    return Solution(user.reshape(-1, *likelihood.shape), found["status"], found["n_iter"], value, likelihood, intercept)
+    possible = (alpha >= 0) & (l1_ratio >= 0) & (l1_ratio <= 1) & _possible(likelihood, columns)
+    status = jnp.where(possible, found["status"], Status.INVALID_START.code)
+    return Solution(user.reshape(-1, *likelihood.shape), status, found["n_iter"], value, likelihood, intercept)

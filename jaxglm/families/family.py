@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -129,7 +130,10 @@ class Family:
 
     def statistic(self, y: Array) -> Array:
         """T(y)."""
-        return y if self.parts.statistic is None else jnp.asarray(self.call(self.parts.statistic, y), y.dtype)
+        if (statistic := self.parts.statistic) is None:
+            return y
+        labels = not self._params and _wants_integers(statistic, y.shape)
+        return jnp.asarray(self.call(statistic, y.astype(jnp.int32) if labels else y), y.dtype)
 
     def mean(self, eta: ArrayLike) -> Array:
         """E[T(y)] = ∇a(η), for one η or an array of them."""
@@ -177,6 +181,17 @@ def _signature(function: Callable, params: tuple[str, ...]) -> tuple[int | None,
         return None, names
     needed = [p for p in taken if p.kind < positional and p.name not in params]
     return max(sum(p.default is p.empty or p.name in ("dispersion", "phi") for p in needed), 1), names
+
+
+@functools.lru_cache(maxsize=512)
+def _wants_integers(statistic: Callable, shape: tuple[int, ...]) -> bool:
+    """Whether a statistic objects to a float y, as `one_hot` and indexing do."""
+    try:
+        with warnings.catch_warnings(action="error", category=DeprecationWarning):
+            jax.eval_shape(statistic, np.zeros(shape, np.float32))
+    except (DeprecationWarning, TypeError, IndexError):
+        return True
+    return False
 
 
 def _assemble(cls: type, parts: Parts, params: dict[str, Any]) -> Any:

@@ -30,6 +30,7 @@ def _damped_newton(residual: Function, merit: Function, start: Array, negligible
         settled = jnp.all(jnp.abs(step) <= 8 * eps * jnp.abs(x)) | jnp.all(error == 0)
         at_rounding = ~better & jnp.all(jnp.abs(step) <= jnp.sqrt(eps) * jnp.maximum(jnp.abs(x), jnp.abs(start) + 1))
         done = settled | (at_rounding & jnp.isfinite(rise)) | (jnp.abs(jnp.vdot(error, step)) < negligible)
+        done |= ~better & (jnp.abs(jnp.vdot(error, step)) < 256 * negligible * jnp.abs(x).sum())  # lost in rounding
         if x.ndim:
             # Gains that were still large when they ceased were cut off by rounding, on the way to no finite root.
             count = jnp.where(done & (count > 3) & (gain > 1e-4 * (1 + jnp.abs(value))), 2 * MAX_STEPS, count)

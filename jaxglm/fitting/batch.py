@@ -43,16 +43,34 @@ def solve_points(problem: Problem, points: Points, start: np.ndarray, count: int
     if (results["status"] == Status.INVALID_START.code).any():
         problem.check_finite()
         _rescue(problem, points, results, count)
+    if problem.terms.lower is not None and not points.alpha.all():
+        _drop_idle_bounds(problem, points, results, count)
     return results
+
+
+def _drop_idle_bounds(problem: Problem, points: Points, results: Arrays, count: int) -> None:
+    """A fit that no penalty or bound touches is an ordinary one, whose aliased columns must be found."""
+
+    def inside(coef: np.ndarray, lanes: np.ndarray) -> np.ndarray:
+        penalty = problem.penalty(points.take(lanes))
+        return ((coef > penalty.lower) & (coef < penalty.upper)).all(axis=1)
+
+    lanes = np.flatnonzero((points.alpha == 0) & (results["status"] == Status.CONVERGED.code))
+    if len(lanes) and len(lanes := lanes[inside(results["coef"][lanes], lanes)]):
+        unbounded = replace(problem, terms=problem.terms._replace(lower=None, upper=None))
+        free = _solve_alike(unbounded, points.take(lanes), results["coef"][lanes], count)
+        good = inside(np.where(free["aliased"], results["coef"][lanes], free["coef"]), lanes)
+        for key in ("coef", "aliased"):
+            results[key] = np.array(results[key])
+            results[key][lanes[good]] = free[key][good]
 
 
 def _solve_alike(problem: Problem, points: Points, start: np.ndarray, count: int) -> Arrays:
     plan = choose(problem, points, count)
     if plan.stages and 1 < points.size * 4 <= plan.width:
         plan = choose(problem, points, points.size)  # idle lanes would cost more than new programs
-    if plan.stages or plan.screens:
-        return _in_waves(problem, points, start, plan)
-    return _compiled(problem, points, start, plan)
+    results = (_in_waves if plan.stages or plan.screens else _compiled)(problem, points, start, plan)
+    return results if count == 1 else results | {"history": results["history"][:, :0]}  # a batch keeps none
 
 
 def _compiled(problem: Problem, points: Points, start: np.ndarray, plan: Plan, spent: Any = None) -> Arrays:

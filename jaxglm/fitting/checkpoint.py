@@ -16,7 +16,7 @@ from jaxglm.inputs.arrays import is_sparse
 from jaxglm.inputs.intake import Intake
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.schema import PER_ROW
-from jaxglm.solvers.optimizers import Optimizer, as_builder, hyperparameters, program_text
+from jaxglm.solvers.optimizers import REQUIRED, Optimizer, as_builder, hyperparameters, program_text
 
 # These do not change the result, or are identified by what was made of them.
 _INDIRECT = {
@@ -51,7 +51,7 @@ def _solver(options: Options) -> str:
     if isinstance(options.solver, str):
         return options.solver
     builder = as_builder(options.solver)
-    needed = [name for name, required in hyperparameters(builder).items() if required]
+    needed = [name for name, default in hyperparameters(builder).items() if default is REQUIRED]
     return Optimizer.of(builder, dict.fromkeys(needed, 1), [], 1000).text
 
 

@@ -200,7 +200,7 @@ class Descent:
 
     def _step(self, stage: Stage, state: newton.State, sums: passes.Sums, model: Model, tol: Any, fresh: bool) -> Any:
         limits = np.asarray(tol, self.null.coef.dtype), np.int32(self.max_iter)
-        flags = fresh and stage.exact, fresh and stage.model in ("dense", "arrow")
+        flags = stage.exact, fresh and stage.model in ("dense", "arrow")
         settings = newton.Settings(*map(self._each, limits + flags))
         return self._mapped(
             _update, {key: sums[key] for key in FIRST_ORDER}, state, model, self.penalty, self.null, settings
@@ -271,16 +271,21 @@ class Descent:
             start = self._piloted(start, self.sample)
         state, stages = newton.init(start, MEMORY, HISTORY if len(start) == 1 else 0), self.plan.stages
         tol = self.plan.tol * np.where(self.task.points.fold < 0, 1, self.plan.fold_slack)
-        for number, stage in enumerate(stages):
-            if number:
-                state = jax.tree.map(np.asarray, state)
-                settled = [Status.MAX_ITER.code, Status.INVALID_START.code] + [CONVERGED] * (not stage.confirms)
-                settled += [Status.SEPARATION.code, Status.BOUNDARY.code] * stages[number - 1].exact
-                if not (again := ~np.isin(state.status, settled)).any():
-                    continue
-                state = newton.restart(state, again)
-            state = self.run_stage(stage, state, tol)
-        return jax.tree.map(np.asarray, newton.outcome(state, self.null))
+        for stage, following in zip(stages, (*stages[1:], None), strict=True):
+            # A stage that Newton's method will follow stops short, where separation is still plain to see.
+            ending = np.maximum(tol, 1e-5) if following and following.confirms else tol
+            state = jax.tree.map(np.asarray, self.run_stage(stage, state, ending))
+            if stage.confirms and (again := state.aliased.any(axis=1)).any():
+                # So far out, a separated column looks aliased. From the start it does not.
+                state = jax.tree.map(np.asarray, self.run_stage(stage, self._restart(state, again, again), ending))
+            if following:
+                settled = [Status.MAX_ITER.code, Status.INVALID_START.code] + [CONVERGED] * (not following.confirms)
+                settled += [Status.SEPARATION.code, Status.BOUNDARY.code] * stage.exact
+                state = self._restart(state, ~np.isin(state.status, settled), state.status == Status.SEPARATION.code)
+        return newton.outcome(state, self.null)
+
+    def _restart(self, state: newton.State, lanes: np.ndarray, from_null: np.ndarray) -> newton.State:
+        return newton.restart(state, lanes, np.where(from_null[:, None], self._feasible(self.null.coef), state.coef))
 
 
 def descend(

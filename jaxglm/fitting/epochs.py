@@ -25,7 +25,7 @@ from jaxglm.objective.lanes import Lanes, over_lanes
 from jaxglm.objective.objective import Objective
 from jaxglm.objective.sources import Memory
 from jaxglm.objective.stream import Stream
-from jaxglm.solvers.optimizers import RUN_SETTINGS, Optimizer, as_builder, hyperparameters
+from jaxglm.solvers.optimizers import REQUIRED, RUN_SETTINGS, Optimizer, as_builder, can_trace, hyperparameters
 from jaxglm.solvers.status import Status
 from jaxglm.solvers.training import Recipe, Setup, State, Trainer, Window
 
@@ -197,14 +197,14 @@ def _check_arguments(builder: Any, given: set[str]) -> None:
             f"{name} is set, but the solver does not take it: an optimizer that is already built has its own. "
             "Pass the function that builds it, such as optax.adam, or its name."
         )
-    for name in (name for name, needed in takes.items() if needed and name not in given):
+    for name in (name for name, default in takes.items() if default is REQUIRED and name not in given):
         raise ValueError(f"The solver function needs {name}. Give it a default, or put it in a sweep's grid.")
 
 
 def _check_pairing(problem: Problem, optimizer: Optimizer, batch_size: int | None) -> None:
     source = problem.source
     if problem.members is not None and len(source.layout.devices.all) > 1:
-        raise ValueError("An optax solver cannot fit many responses on rows that are spread over devices. Use one.")
+        raise ValueError("With an optax solver, the bootstrap and fit_many need all the rows on one device.")
     if optimizer.searches and (batch_size or isinstance(source, Stream)):
         raise ValueError(
             "L-BFGS and line searches need the full batch in memory: on minibatches they would chase noise. "
@@ -221,8 +221,10 @@ def _check_penalty(problem: Problem, points: Points, optimizer: Optimizer) -> No
 
 
 def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
-    """Run the optimizer at each point. Floats are traced; whole numbers, flags and schedules each make a group."""
-    traced = [key for key, values in points.training.items() if values.dtype.kind == "f"]
+    """Run the optimizer at each point. Floats are traced where they can be; any other value makes a group."""
+    builder = as_builder(problem.options.solver)
+    first = {key: values.tolist()[0] for key, values in points.training.items() if key not in RUN_SETTINGS}
+    traced = [key for key in first if points.training[key].dtype.kind == "f" and can_trace(builder, first, key)]
     fixed = {key: values.tolist() for key, values in points.training.items() if key not in traced}
     alike: dict[tuple, list[int]] = {}
     for k, lasso in enumerate(points.alpha * points.l1_ratio > 0):

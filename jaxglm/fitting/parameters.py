@@ -64,7 +64,7 @@ def estimate(
         raise ValueError(f"Estimating {names[0]} needs the family's likelihood: give it log_base, or a value.")
     ranges = tuple((name, dict(family.parts.ranges).get(name, (0.0, np.inf))) for name in names)
     count, size = points.size, len(names) + (family.parts.dispersion is None)
-    free, last = np.zeros((count, size)), np.zeros((count, size))
+    free, last, proposed = np.zeros((3, count, size))
     radius, edge = np.ones((count, size)), np.zeros((count, size), bool)
     eps, width = np.finfo(problem.dtype).eps, problem.width(count, 8 * problem.size)
     limits = np.array([12.0 if np.isfinite(interval).all() else 40.0 for _, interval in ranges] + [700.0])[:size]
@@ -95,23 +95,33 @@ def estimate(
         outward = (np.abs(step) > 0.5) & (step * free[lanes] > 0)
         edge[lanes] = outward & ((np.abs(gradient) < eps**0.5) | (np.abs(free[lanes]) >= limits))
         moving = (~edge[lanes] & (np.abs(step) > 2 * eps**0.5) & (np.abs(step * gradient) > eps)).any(axis=1)
+        # At the end of a bounded range the likelihood may grow without limit, so the dispersion would never settle.
+        moving &= ~(edge[lanes] & (np.abs(free[lanes]) >= limits)).any(axis=1)
         results["status"][lanes[~np.isfinite(gradient).all(axis=1)]] = Status.STALLED.code
         lanes, step = lanes[moving], np.where(edge[lanes], 0, step)[moving]
         if not len(lanes):
             break
-        onward = step * last[lanes]
-        radius[lanes] = np.where(onward < 0, np.abs(last[lanes]) / 2, np.minimum(2 * radius[lanes], 4))
-        hurry = np.where((onward > 0.8) & (np.abs(np.abs(step) - 1) < 0.1), 4, 1)
+        # Steps that shrink slowly, as when a parameter trades off against the coefficients, are extrapolated.
+        with np.errstate(all="ignore"):
+            hurry = np.nan_to_num(last[lanes] / (proposed[lanes] - step), posinf=0, neginf=0)
+        hurry = np.where((step * last[lanes] > 0) & (hurry < 0), 4, np.where(hurry > 1.5, hurry, 1))
+        proposed[lanes] = step
+        radius[lanes] = np.where(step * last[lanes] < 0, np.abs(last[lanes]) / 2, np.minimum(2 * radius[lanes], 4))
         last[lanes] = step = np.clip(hurry * step, -radius[lanes], radius[lanes])
         free[lanes] = np.clip(free[lanes] + step, -limits, limits)
         if names:
             again = solve(at(lanes), results["coef"][lanes])
-            put(results, lanes, again | {"n_iter": results["n_iter"][lanes] + again["n_iter"]}, count)
+            again["n_iter"] = results["n_iter"][lanes] + again["n_iter"]
+            # Separation does not depend on the parameters, and only grows harder to see from so far out.
+            kept = results["status"][lanes] == Status.SEPARATION.code
+            put(results, lanes[~kept], {key: values[~kept] for key, values in again.items()}, count)
     else:
         results["status"][lanes if names else []] = Status.MAX_ITER.code
 
     if family.name == "negative_binomial" and names:
         free[edge[:, 0] & (free[:, 0] > 0), 0] = np.inf
+    elif names:
+        results["status"][edge[:, : len(names)].any(axis=1)] = Status.BOUNDARY.code
     dispersion = np.exp(free[:, -1]) if size > len(names) else np.full(count, family.parts.dispersion)
     return at(np.arange(count)), results | {"dispersion": dispersion, "edge": edge[:, : len(names)].any(axis=1)}
 

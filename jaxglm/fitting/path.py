@@ -46,7 +46,7 @@ def _lasso_top(problem: Problem, point: Points) -> float:
     if np.isnan(pull).any():
         problem.check_finite()
     if not len(pull) or not pull.max() > 0:
-        raise ValueError('alpha="auto" needs a penalised column that is related to y, and there is none. Give alphas.')
+        raise ValueError('alpha="auto" finds no penalised slope that would leave zero, within any bounds. Give alphas.')
     return float(pull.max()) * (1 + np.finfo(problem.dtype).eps ** 0.5)
 
 

@@ -10,7 +10,7 @@ from jaxglm.errors import unknown
 from jaxglm.families import Family
 from jaxglm.families.builtin import BuiltIn
 from jaxglm.inputs.options import Options, check_setting
-from jaxglm.solvers.optimizers import RUN_SETTINGS, as_builder, hyperparameters
+from jaxglm.solvers.optimizers import REQUIRED, RUN_SETTINGS, as_builder, hyperparameters
 
 AUTO = "auto"
 AUTO_ALPHAS = 100
@@ -70,9 +70,11 @@ def expand(grid: Any, options: Options, family: Family) -> tuple[dict[str, np.nd
 
 
 def _setting(key: str, point: Mapping[str, Any], options: Options, family: Family) -> Any:
-    """The point's value, or else the one given outside the grid."""
+    """The point's value, or else the one given outside the grid, or the default."""
     value = point[key] if key in point else family.params.get(key, getattr(options, key, None))
-    if value is None:
+    if value is None and options.trains:
+        value = hyperparameters(as_builder(options.solver)).get(key)
+    if value is None or value is REQUIRED:
         raise ValueError(f"The grid's point {point} has no value for {key!r}, which other points have. Give it one.")
     return check_setting(key, value.item() if getattr(value, "ndim", None) == 0 else value)
 

@@ -130,6 +130,9 @@ class Training:
     def inverse_root(self) -> np.ndarray:
         """R with RᵀR the inverse of Fisher's information at unit dispersion."""
         root, _, conditioning = map(np.asarray, _factorize(self._information(), self.held))
+        root = np.where(
+            (conditioning < 8 * np.finfo(root.dtype).eps * root.shape[1] ** 0.5)[:, None, None], np.nan, root
+        )
         if ((conditioning > 0) & (conditioning < 1e10 * np.finfo(root.dtype).eps)).any():
             # A second round on whitened rows restores the digits that squaring nearly collinear columns lost.
             white = self.task.total(statistics.whitened_information, self.coef, root)

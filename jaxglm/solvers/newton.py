@@ -50,7 +50,7 @@ class State(NamedTuple):
 class Settings(NamedTuple):
     tol: Any
     max_iter: Any
-    exact: Any  # the model is the whole Hessian, at or very near the trial
+    exact: Any  # the model is the whole Hessian, from the trial or very near it
     fresh: Any  # the model was made at the trial, and needs no correction
 
 
@@ -110,6 +110,12 @@ def _target(coef: Array, gradient: Array, model: Model, secants: Secants | None,
     return proximal.descend(problem, coef, 1e-3, 500)[0]
 
 
+def _drifts(coef: Array, step: Array, penalty: Penalty) -> Array:
+    """Whether some sizeable coefficient, with no penalty to hold it, is moving outwards by a sizeable share."""
+    sizeable = jnp.abs(coef) > 1e-3 * jnp.abs(coef).max() + jnp.finfo(coef.dtype).eps ** 0.25
+    return (penalty.unpenalised & sizeable & (step * coef > 1e-3 * coef**2)).any()
+
+
 def update(state: State, sums: Sums, model: Model, penalty: Penalty, null: Null, settings: Settings) -> State:
     """Accept or reject the trial that `sums` describes, and choose the next."""
     eps = jnp.finfo(state.coef.dtype).eps
@@ -152,18 +158,21 @@ def _accept(
     bar = rule.tol**2 * dispersion
     foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-10 * dispersion)) & (decrement * (100 * contraction) ** 2 <= bar)
     small |= rule.exact & ~first & (state.walls == 0) & foreseen
-    arrived = usable & (small | (decrement <= rounding))
+    # Far out along a direction of separation nothing is left to gain, but the steps do not shrink.
+    drifting = rule.exact & (state.walls == 0) & _drifts(coef, step, penalty)
+    negligible = (decrement <= eps**0.9 * dispersion) | (decrement <= rounding)
+    arrived = usable & (small | (decrement <= rounding)) & ~drifting
 
     # Newton's method converges quadratically to a finite optimum, and only linearly to one at infinity.
-    crawls = jnp.where(crawling & (state.fraction == 1), state.crawls + 1, 0)
-    suspect = (crawls >= 3) & (decrement <= eps**0.6 * dispersion)
+    crawls = jnp.where((crawling | drifting) & (state.fraction == 1), state.crawls + 1, 0)
+    suspect = (crawls >= 3) & (decrement <= eps**0.6 * dispersion) & ~negligible
     probe = jnp.where(arrived, state.walls > 0, suspect)
     perfect = (model.stiffness <= 1e-11 * null.stiffness) & penalty.unpenalised.all()
     # A column that only seems aliased in float32 still has a gradient when the others have none.
     leftover = jnp.where(model.aliased, gradient**2 - 100 * (decrement + rounding) * model.diagonal, 0)
     n_iter = state.n_iter + ~first
     status = _verdict(
-        (null.on_edge | (perfect & ~first), Status.SEPARATION),
+        (null.on_edge | (perfect & ~first) | (drifting & negligible & (crawls >= 4)), Status.SEPARATION),
         (~usable & state.expected & (state.walls > 0), Status.BOUNDARY),
         (~usable & state.expected, Status.STALLED),
         (arrived & (eps > 1e-10) & (leftover > 0).any(), Status.IMPRECISE),
@@ -239,9 +248,9 @@ def _reject(state: State, value: Array, gradient: Array, change: Array, penalty:
     )
 
 
-def restart(state: State, lanes: Any) -> State:
-    """Have these lanes evaluate their accepted point again, for a new kind of model. Works on NumPy arrays."""
-    fresh = init(state.coef, 0 if state.secants is None else state.secants.inverse.shape[-1], state.history.shape[-1])
+def restart(state: State, lanes: Any, coef: Any) -> State:
+    """Have these lanes start afresh from `coef`, for a new kind of model. Works on NumPy arrays."""
+    fresh = init(coef, 0 if state.secants is None else state.secants.inverse.shape[-1], state.history.shape[-1])
     fresh = fresh._replace(n_iter=state.n_iter, history=state.history, loss=state.loss, weight=state.weight)
     where = state.coef.__array_namespace__().where
     return jax.tree.map(lambda new, old: where(lanes.reshape(-1, *[1] * (old.ndim - 1)), new, old), fresh, state)

@@ -19,6 +19,7 @@ NAMES = (
     "polyak_sgd radam rmsprop rprop sgd sign_sgd yogi"
 ).split()
 DEFAULT_RATE = 0.05
+REQUIRED = inspect.Parameter.empty
 RUN_SETTINGS = ("seed", "batch_size", "epochs", "patience")
 
 
@@ -43,15 +44,24 @@ def as_builder(solver: Any) -> Callable:
     return solver
 
 
-def hyperparameters(builder: Callable) -> dict[str, bool]:
-    """The arguments that a user may set, and whether each must be."""
+def hyperparameters(builder: Callable) -> dict[str, Any]:
+    """The arguments that a user may set, with their defaults: `REQUIRED` for one that has none."""
     named = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
     taken = inspect.signature(builder).parameters.values()
     return {
-        p.name: p.default is p.empty and p.name != "learning_rate"
+        p.name: None if p.name == "learning_rate" and p.default is p.empty else p.default
         for p in taken
         if p.kind in named and p.name != "steps"
     }
+
+
+def can_trace(builder: Callable, settings: dict[str, Any], key: str) -> bool:
+    """Whether the builder can do without this argument's actual value, so that one program serves all values."""
+    try:
+        Optimizer.of(builder, {name: value for name, value in settings.items() if name != key}, [key], 1000)
+    except (jax.errors.JAXTypeError, TypeError):
+        return False
+    return True
 
 
 @dataclass(frozen=True)

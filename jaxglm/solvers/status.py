@@ -46,7 +46,8 @@ _ADVICE = {
         "coefficients run off to infinite values. Add a penalty (alpha), or drop or merge the columns concerned."
     ),
     Status.BOUNDARY: (
-        "the optimum lies on the boundary of the domain: a fitted mean is at the edge of what the family allows. "
+        "the optimum lies on the boundary of the domain: a fitted mean, or an estimated parameter, is at the edge "
+        "of what the family allows. "
         "Use a link that cannot leave the domain, such as the family's default."
     ),
     Status.IMPRECISE: (
