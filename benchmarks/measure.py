@@ -31,10 +31,10 @@ def timed(function, *args):
     return time.perf_counter() - began, result
 
 
-def best_time(function, *args, seconds=2.0):
-    """The least of at least two calls, and of as many as fit in the time."""
+def best_time(function, *args, seconds=1.5):
+    """The least of as many calls as fit in the time."""
     times = []
-    while len(times) < 2 or (sum(times) < seconds and len(times) < 500):
+    while not times or (sum(times) < seconds and len(times) < 500):
         times.append(timed(function, *args)[0])
     return min(times)
 
@@ -93,7 +93,7 @@ def _peer(peer, job, best, patience):
         value = job.objective(coef)
         if np.all(value - best <= job.accuracy):
             return {"seconds": seconds, "tolerance": tolerance}, value
-        if seconds > patience:
+        if seconds > patience + 0.5:  # a first call may include imports or compiling
             return {"note": f"not accurate after {seconds:.3g} s"}, value
     return {"note": "never accurate enough"}, value
 
@@ -114,10 +114,10 @@ def measure(job, with_peers=True):
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")
-                found, value = _peer(peer, job, best, min(2 * fastest + 3, 120))
-                if found.get("seconds", np.inf) < 2 * fastest + 3:
-                    found["seconds"] = best_time(peer, found["tolerance"], seconds=1)
-                if found.get("seconds", np.inf) < 1.5 * fastest:
+                found, value = _peer(peer, job, best, min(1.5 * fastest, 60))
+                if found.get("seconds", np.inf) < 1.5 * fastest + 1:
+                    found["seconds"] = min(found["seconds"], best_time(peer, found["tolerance"], seconds=0.5))
+                if found.get("seconds", np.inf) < min(1.5 * fastest, 0.5):  # a short job may be quicker on one thread
                     with threadpoolctl.threadpool_limits(1):
                         found["seconds"] = min(found["seconds"], best_time(peer, found["tolerance"], seconds=0.5))
         except ImportError as error:

@@ -73,7 +73,8 @@ def dense(scale, family, n, p, shift=0.0, more=False, single=False, custom=False
         rivals = peers.sklearn(family, x, y / exposure, weights=per_row["weights"] * exposure)
         rivals |= peers.glum(family, x, y, **per_row)
     else:
-        rivals = ({} if family == "negative_binomial" else peers.sklearn(family, x, y)) | peers.glum(family, x, y)
+        rivals = {} if family == "negative_binomial" else peers.sklearn(family, x, y)
+        rivals |= peers.glum(family, x, y) if p < 1000 else {}  # at that width it is many times slower
     return _job(family, x, y, rivals, model=model, accuracy=1e-6 if single else 1e-8, **per_row)
 
 
@@ -120,7 +121,7 @@ def flights(scale, extra):
     rivals = peers.sklearn(
         "binomial", one_hot, y, alpha, solvers=["newton-cg", "lbfgs"] + ["newton-cholesky"] * (not extra)
     )
-    rivals |= peers.glum("binomial", frame, y, alpha)
+    rivals |= {} if extra else peers.glum("binomial", frame, y, alpha)
     fit = lambda: jg.fit(frame, y, family="binomial", alpha=alpha).coef  # noqa: E731
     return Job(fit, rivals, lambda coef: objective("binomial", x, y, coef, alpha), data=x)
 
@@ -153,9 +154,7 @@ def ridge_sweep(scale):
     x = correlated(int(50_000 * scale), 300)
     y, alphas, folds = response("binomial", x @ slopes(300)), np.geomspace(10, 1e-5, 32), np.arange(len(x)) % 5
     fit = lambda: jg.sweep(x, y, family="binomial", grid={"alpha": alphas}, cv=folds).coef  # noqa: E731
-    rivals = peers.paths(
-        x, y, alphas, 0.0, [*(folds != k for k in range(5)), None], ["scikit-learn", "adelie", "glmnet"]
-    )
+    rivals = peers.paths(x, y, alphas, 0.0, [*(folds != k for k in range(5)), None], ["adelie", "scikit-learn"])
     return Job(fit, rivals, lambda coefs: path_objectives("binomial", x, y, coefs, alphas, 0.0), 1e-4, x)
 
 

@@ -3,6 +3,12 @@
 On a CPU, LAPACK shares a batch among XLA's threads and waits for them, which deadlocks if each is doing the same.
 """
 
+import contextlib
+import functools
+import threading
+from collections.abc import Iterator
+from typing import Any
+
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_batching import sequential_vmap
@@ -45,3 +51,37 @@ def solve_semidefinite(matrix: Array, vector: Array) -> Array:
     """A solution for a small matrix that may have a flat direction, along which it does not move."""
     root = _by_elimination(matrix, 100 * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix)))
     return (root @ vector) @ root
+
+
+@functools.cache
+def _blas() -> Any:
+    import scipy.linalg  # noqa: F401  (it loads the LAPACK that JAX calls)
+    import threadpoolctl
+
+    return threadpoolctl.ThreadpoolController().select(user_api="blas")
+
+
+_lock = threading.Lock()
+_users: set[object] = set()
+_limiter: list[Any] = []
+
+
+@contextlib.contextmanager
+def quiet_lapack(size: int) -> Iterator[None]:
+    """Keep LAPACK to one thread while factorising matrices of a middling size.
+
+    Its idle threads spin for a tenth of a second after each call, which slows the passes in between by a third.
+    """
+    user = object()
+    if SMALL < size <= 1500:
+        with _lock:
+            if not _users:
+                _limiter.append(_blas().limit(limits=1))
+            _users.add(user)
+    try:
+        yield
+    finally:
+        with _lock:
+            _users.discard(user)
+            if _limiter and not _users:
+                _limiter.pop().restore_original_limits()

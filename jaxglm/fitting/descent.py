@@ -234,6 +234,9 @@ class Descent:
                 if not self._trusts(stage, models[-1]):
                     break
                 new = self._step(stage, state, sums, models[-1], 3 * tol, True)
+                step = np.where(np.abs(np.asarray(new.step)) > 1e-3, new.step, 0)
+                if stage.sampled and newton.drifts(np.asarray(new.coef), step, self.penalty).any():
+                    break  # this may be separation, which only the full Hessian can tell
             # A model that was made at a rejected trial is of no use.
             redo = rebuild and bool(np.asarray(new.rejections)[running].any())
             state, count = new, count + 1

@@ -95,7 +95,7 @@ class _Planner:
     def _tol(self) -> float:
         """For methods that gain a digit or so a pass. More digits than any statistic needs are bought only if cheap."""
         work = self.costs.gradient * max(self.count / 8, 1)
-        if work < 1e7:
+        if work < 1e7 and self.costs.hessian * (self.count == 1) < 1e7:
             return 1e-8 if work < 1e6 else 1e-7
         return (
             min(2e-7 * self.size**0.5, 1e-5) if self.count == 1 else 1e-5
@@ -129,7 +129,9 @@ class _Planner:
         if solver == "lbfgs":
             return self._diagonal()
         few = alone or solver == "newton" or costs.hessian <= 2 * costs.gradient or costs.newton * self.count <= 1e7
-        if self.one_piece and few and costs.newton <= SHORT_PASS and self.size <= LARGEST_HESSIAN:
+        # One fit whose Hessian is most of its work gains from the host's threads and float32 sooner.
+        short = SHORT_PASS / (4 if self.count == 1 and costs.hessian > 2 * costs.gradient and self.smooth else 1)
+        if self.one_piece and few and costs.newton <= short and self.size <= LARGEST_HESSIAN:
             return self._plan(
                 [],
                 8 * self.size**2,
@@ -153,10 +155,14 @@ class _Planner:
         stages = [Stage("dense", rough=True)] if self.rough and self.smooth and source.shape.n_dense > 16 else []
         # A pass over files costs its reading, so it may as well bring a Hessian.
         worthwhile = costs.hessian > costs.gradient and isinstance(source, Memory)
-        if self._sample and self.count == 1 and worthwhile and source.shape.n_dense > 16:
+        # With too few rows for a sample, one costly Hessian of them all serves in its place.
+        if (
+            self.count == 1
+            and worthwhile
+            and source.shape.n_dense > 16
+            and (self._sample or costs.hessian > 5 * costs.gradient)
+        ):
             stages.insert(0, Stage("dense", self._handover, sampled=True, rough=self.rough and self.smooth))
-        elif self.count == 1 and costs.hessian > 10 * costs.gradient and self.smooth:
-            stages.insert(0, Stage("shared", self._handover, rough=self.rough))
         return self._newton(stages)
 
     @property
@@ -172,12 +178,7 @@ class _Planner:
         sample, costs, first = self._sample, self.costs, (stages + self.exact)[0]
         cheap = sample * costs.hessian < self.n_rows * costs.gradient and 16 * sample <= self.n_rows
         pilot = self.count == 1 and sample > 0 and cheap and first.model == "dense"
-        if first.model == "shared":
-            stages = [
-                stage._replace(confirms=k == 1 and not self.penalised) for k, stage in enumerate(stages + self.exact)
-            ]
-        else:
-            stages = stages + self.exact
+        stages = stages + self.exact
         tol = 1e-7 if first.exact else self._tol
         return self._plan(
             stages, numbers or 8 * self.size**2, 32, tol, sample=sample * (pilot or first.sampled), pilot=pilot

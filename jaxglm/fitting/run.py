@@ -12,6 +12,7 @@ from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.parameters import estimate, unknown_parameters
 from jaxglm.fitting.problem import Points, Problem
 from jaxglm.inputs.arrays import as_numbers
+from jaxglm.linalg import quiet_lapack
 from jaxglm.objective.devices import concurrently
 from jaxglm.objective.sources import Memory
 
@@ -48,9 +49,11 @@ def fit_points(
             return train_points(problem, some, begin)
         return solve_points(problem, some, begin, points.size)
 
-    if dispersion or unknown_parameters(problem, points):
-        return estimate(problem, points, solve, start)
-    return points, solve(points, start)
+    factorised = problem.size // problem.classes - problem.source.shape.last_factor
+    with quiet_lapack(max(factorised, min(problem.size, 100))):
+        if dispersion or unknown_parameters(problem, points):
+            return estimate(problem, points, solve, start)
+        return points, solve(points, start)
 
 
 def _on_replicas(problem: Problem, points: Points, start: np.ndarray, dispersion: bool) -> tuple[Points, Arrays]:

@@ -209,7 +209,7 @@ class Memory(Source):
         return other
 
     def _launch(self, kernel: Callable, options: dict, rows: Rows, lanes: Lanes, *args: Any) -> Any:
-        light = rows.capacity * len(lanes.fold) < 2**15 or (len(lanes.fold) == 1 and self.shape.indexed is None)
+        light = rows.capacity * len(lanes.fold) < 2**15 or rows.sample is not None or kernel is passes.survey
         return run_kernel(
             kernel, tuple(sorted(options.items())), rows, lanes, *args, effort="some" if light else "full"
         )

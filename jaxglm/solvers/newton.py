@@ -110,10 +110,10 @@ def _target(coef: Array, gradient: Array, model: Model, secants: Secants | None,
     return proximal.descend(problem, coef, 1e-3, 500)[0]
 
 
-def _drifts(coef: Array, step: Array, penalty: Penalty) -> Array:
+def drifts(coef: Any, step: Any, penalty: Penalty) -> Any:
     """Whether some sizeable coefficient, with no penalty to hold it, is moving outwards by a sizeable share."""
-    sizeable = jnp.abs(coef) > 1e-3 * jnp.abs(coef).max() + jnp.finfo(coef.dtype).eps ** 0.25
-    return (penalty.unpenalised & sizeable & (step * coef > 1e-3 * coef**2)).any()
+    sizeable = abs(coef) > 1e-3 * abs(coef).max(axis=-1, keepdims=True) + jnp.finfo(coef.dtype).eps ** 0.25
+    return (penalty.unpenalised & sizeable & (step * coef > 1e-3 * coef**2)).any(axis=-1)
 
 
 def update(state: State, sums: Sums, model: Model, penalty: Penalty, null: Null, settings: Settings) -> State:
@@ -159,7 +159,7 @@ def _accept(
     foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-10 * dispersion)) & (decrement * (100 * contraction) ** 2 <= bar)
     small |= rule.exact & ~first & (state.walls == 0) & foreseen
     # Far out along a direction of separation nothing is left to gain, but the steps do not shrink.
-    drifting = rule.exact & (state.walls == 0) & _drifts(coef, step, penalty)
+    drifting = rule.exact & (state.walls == 0) & drifts(coef, step, penalty)
     negligible = (decrement <= eps**0.9 * dispersion) | (decrement <= rounding)
     arrived = usable & (small | (decrement <= rounding)) & ~drifting
 
