@@ -95,7 +95,7 @@ def paths(x, y, alphas, l1_ratio, folds=(None,), solvers=("adelie", "glmnet", "g
     def glum(tol, rows):
         import glum
 
-        settings = {"alpha_search": True, "alpha": alphas, "l1_ratio": l1_ratio, "gradient_tol": tol}
+        settings = {"alpha_search": True, "alpha": alphas.tolist(), "l1_ratio": l1_ratio, "gradient_tol": tol}
         model = glum.GeneralizedLinearRegressor(family="binomial", **settings).fit(*subset(by_column, rows))
         return np.column_stack([model.intercept_path_, model.coef_path_])
 

@@ -17,6 +17,8 @@ def _jitted(function: Callable, static: tuple[int, ...], effort: Effort) -> Any:
         options["xla_cpu_use_fusion_emitters"] = False  # half the compiling time, but slower scatters and batches
     if jax.default_backend() == "cpu" and effort == "none":
         options["xla_backend_optimization_level"] = 0
+    if jax.default_backend() == "cpu" and effort == "full":
+        options["xla_cpu_prefer_vector_width"] = 512  # where the processor has it
     return jax.jit(function, static_argnums=static, compiler_options=options or None)
 
 

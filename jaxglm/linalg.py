@@ -11,17 +11,18 @@ from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.custom_batching import sequential_vmap
+from jax.custom_batching import custom_vmap, sequential_vmap
 
 SMALL = 40
 
 
-def _by_elimination(matrix: Array, floor: Array | None = None) -> Array:
-    """Row operations on [matrix | identity], in plain array operations that vectorise across a batch.
+def _eliminate(matrix: Array, floor: Array | None = None) -> Array:
+    """Row operations on [matrix | identity], for a batch along any trailing axes.
 
     A row whose pivot is not above its `floor` is left out.
     """
-    size, index = len(matrix), jnp.arange(len(matrix))
+    size = len(matrix)
+    index = jnp.arange(size).reshape(size, *[1] * (matrix.ndim - 2))
 
     def eliminate(k: Array, work: Array) -> Array:
         # Columns up to k hold the identity's side by now, so one square array serves for both.
@@ -29,10 +30,20 @@ def _by_elimination(matrix: Array, floor: Array | None = None) -> Array:
         pivot = lax.dynamic_index_in_dim(row, k, keepdims=False, allow_negative_indices=False)
         scale = lax.rsqrt(pivot if floor is None else jnp.where(pivot > floor[k], pivot, jnp.inf))
         multiples, row = jnp.where(index > k, row * scale, 0), jnp.where(index == k, 1, row) * scale
-        rest = jnp.where(index == k, 0, work) - multiples[:, None] * row
-        return jnp.where(index[:, None] == k, row, rest)
+        return jnp.where(index[:, None] == k, row, jnp.where(index == k, 0, work) - multiples[:, None] * row)
 
-    return jnp.tril(lax.fori_loop(0, size, eliminate, matrix))
+    return jnp.where(index[:, None] >= index, lax.fori_loop(0, size, eliminate, matrix), 0)
+
+
+@custom_vmap
+def _by_elimination(matrix: Array) -> Array:
+    return _eliminate(matrix)
+
+
+@_by_elimination.def_vmap
+def _batch_last(size: int, batched: list[bool], matrix: Array) -> tuple[Array, bool]:
+    """With the batch innermost, every operation vectorises along it."""
+    return jnp.moveaxis(_by_elimination(jnp.moveaxis(matrix, 0, -1)), -1, 0), True
 
 
 def _by_lapack(matrix: Array) -> Array:
@@ -49,7 +60,7 @@ def inverse_root(matrix: Array) -> Array:
 
 def solve_semidefinite(matrix: Array, vector: Array) -> Array:
     """A solution for a small matrix that may have a flat direction, along which it does not move."""
-    root = _by_elimination(matrix, 100 * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix)))
+    root = _eliminate(matrix, 100 * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix)))
     return (root @ vector) @ root
 
 

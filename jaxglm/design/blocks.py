@@ -113,30 +113,30 @@ class IndexedBlock:
         entries = self._entries(jnp.broadcast_to(residual[:, None], self.columns.shape + trailing))
         return jnp.zeros((self.width + 1, *trailing), residual.dtype).at[self.columns].add(entries, **_UNCHECKED)[:-1]
 
-    def _tabulate(self, other: Self, pairs: Any, shares: Any, weights: Array) -> Array:
+    def _tabulate(self, other: Self, pairs: Any, weights: Array) -> Array:
         """The sum, over pairs of one entry from each part, of their weighted cross-tabulation."""
-        shape, pairs, shares = (self.width + 1, other.width + 1), jnp.asarray(pairs), jnp.asarray(shares, self.dtype)
+        shape, pairs = (self.width + 1, other.width + 1), jnp.asarray(pairs)
         columns = self.columns.T * shape[1], other.columns.T
         values = [(side, part.values.T) for side, part in enumerate((self, other)) if part.values is not None]
 
         def add(k: Array, table: Array) -> Array:
-            entries = math.prod((rows[pairs[side, k]] for side, rows in values), start=shares[k] * weights)
+            entries = math.prod((rows[pairs[side, k]] for side, rows in values), start=weights)
             return table.at[columns[0][pairs[0, k]] + columns[1][pairs[1, k]]].add(entries, **_UNCHECKED)
 
-        return lax.fori_loop(0, len(shares), add, jnp.zeros(math.prod(shape), self.dtype)).reshape(shape)[:-1, :-1]
+        return lax.fori_loop(0, pairs.shape[1], add, jnp.zeros(math.prod(shape), self.dtype)).reshape(shape)[:-1, :-1]
 
     def gram(self, weights: Array, many: int) -> Array:
         """Cross-tabulate each pair of entries in a row, unless a dense product is the quicker."""
         k = self.columns.shape[1]
         if self.rows is not None or self.width < 6 * k:
             return DenseBlock(self.array()).gram(weights, many)
-        first, second = np.triu_indices(k)
-        half = self._tabulate(self, (first, second), np.where(first == second, 0.5, 1), weights.astype(self.dtype))
-        return half + half.T
+        weights = weights.astype(self.dtype)
+        half = self._tabulate(self, np.triu_indices(k, 1), weights) if k > 1 else jnp.zeros((1, 1), self.dtype)
+        return half + half.T + jnp.diag(self.squared().rmatvec(weights))
 
     def cross(self, other: Self, weights: Array) -> Array:
         pairs = np.indices((self.columns.shape[1], other.columns.shape[1])).reshape(2, -1)
-        return self._tabulate(other, pairs, np.ones(pairs.shape[1]), weights)
+        return self._tabulate(other, pairs, weights)
 
     def split_last(self, levels: int) -> tuple[Self, Self]:
         """The other categoricals, and the last one, which has the last `levels` columns."""
@@ -192,4 +192,6 @@ def _cross(a: Part, b: Part, weights: Array) -> Array:
         return a.cross(b, weights)
     if isinstance(b, IndexedBlock) or (isinstance(a, DenseBlock) and a.width < b.width):
         return _cross(b, a, weights).T
+    if b.width == 1:  # as a vector, the intercept's product with indicators is seen to be their diagonal again
+        return a.rmatvec(weights * b.array()[:, 0])[:, None]
     return a.rmatvec(weights[:, None] * b.array())

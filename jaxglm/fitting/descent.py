@@ -24,6 +24,7 @@ from jaxglm.solvers.status import Status
 RUNNING, CONVERGED = Status.RUNNING.code, Status.CONVERGED.code
 FIRST_ORDER = ("weight", "loss", "spread", "gradient")
 HISTORY = 128  # iterations of a single fit whose objective is kept
+RARE_ROWS = 10
 ROUGH_LIMIT = 1e-5  # a float32 Gram matrix says nothing of eigenvalues below this
 
 
@@ -97,6 +98,7 @@ class Descent:
     relay: Relay
     warm: bool  # the start is near the optimum, so the first curvature will last
     ceiling: float = np.inf  # a first value above this means that the start is worse than none
+    latest: Any = None  # the last model
 
     def _each(self, value: Any) -> np.ndarray:
         return np.full(self.task.points.size, value)
@@ -187,10 +189,11 @@ class Descent:
         if count == 0:
             return True
         if stage.exact:
-            # Once Newton's steps shrink quickly, the last Hessian is as good as a new one.
-            running, quadratic = _running(state), self.task.lanes.likelihood.value.quadratic
-            near = (np.asarray(state.decrement) < 1e-7 * np.asarray(state.dispersion))[running].all()
-            quick = (np.asarray(state.contraction)[running] < 1e-3).all() and (quadratic or near or count > 1)
+            # Once Newton's steps shrink quickly, the last Hessian is nearly as good as a new one.
+            running, bar = _running(state), 0.05 if self.plan.thrifty else 1e-3
+            near = (np.asarray(state.decrement) < bar**2 * np.asarray(state.dispersion))[running].all()
+            known = count > 1 or near or self.task.lanes.likelihood.value.quadratic
+            quick = known and (np.asarray(state.contraction)[running] < bar).all()
             return not quick or bool(np.asarray(state.expected)[running].any())
         doubling = not (count + 2) & (count + 1)  # passes 2, 6, 14, 30, …
         if stage.model == "dense" or not doubling or count == 6:
@@ -242,6 +245,7 @@ class Descent:
             state, count = new, count + 1
             with np.errstate(all="ignore"):
                 trail.append(np.log(np.asarray(state.decrement) / np.asarray(state.dispersion) / tol**2))
+        self.latest = models[-1] if models else None
         return self._unbounded(state, models[0], models[-1]) if stage.model == "diagonal" and models else state
 
     def _unbounded(self, state: newton.State, initial: DiagonalModel, last: DiagonalModel) -> newton.State:
@@ -260,12 +264,22 @@ class Descent:
         """A start from a quick fit to the sample, which stops well within its own noise."""
         stage = Stage("dense", 2, rough=self.plan.stages[0].rough)
         pilot = replace(
-            self, task=self.task._replace(source=sample), plan=self.plan._replace(stages=(stage,)), max_iter=5
+            self,
+            task=self.task._replace(source=sample),
+            plan=self.plan._replace(stages=(stage,), thrifty=False),
+            max_iter=5,
         )
         state = pilot.run_stage(stage, newton.init(start, MEMORY, HISTORY), (start.shape[1] / sample.n_rows) ** 0.5)
         at_null = float(np.asarray(state.history)[0, 0])
         self.ceiling = at_null + abs(at_null) / 2 if np.isfinite(at_null) else np.inf
-        return np.asarray(state.coef)
+        if pilot.latest is None:
+            return start
+        # A sample knows little of a column that only a few of its rows have: neither its effect nor its curvature.
+        diagonal = np.diagonal(np.asarray(pilot.latest.matrix), axis1=1, axis2=2)
+        rare = diagonal * sample.n_rows < RARE_ROWS * np.asarray(pilot.latest.stiffness) / self.null.flat.shape[1]
+        if rare.any():
+            self.plan = self.plan._replace(stages=tuple(stage for stage in self.plan.stages if not stage.sampled))
+        return np.where(rare, start, state.coef)
 
     def run(self, start: np.ndarray) -> Arrays:
         cold = np.isnan(start[:, :1])

@@ -39,6 +39,7 @@ class Plan(NamedTuple):
     sample: int = 0  # rows, for sampled curvature and for a pilot fit
     pilot: bool = False
     screens: bool = False  # solve on a working set of columns
+    thrifty: bool = False  # a Hessian costs several passes, so it is kept for longer
     fold_slack: float = 1  # times the tolerance, for fits that give only a held-out score
 
 
@@ -132,11 +133,12 @@ class _Planner:
         # One fit whose Hessian is most of its work gains from the host's threads and float32 sooner.
         short = SHORT_PASS / (4 if self.count == 1 and costs.hessian > 2 * costs.gradient and self.smooth else 1)
         if self.one_piece and few and costs.newton <= short and self.size <= LARGEST_HESSIAN:
+            tol = 1e-8 if self.count <= 256 else 1e-7 if self.count <= 4096 else 1e-6
             return self._plan(
                 [],
                 8 * self.size**2,
                 int(np.clip(20 * SHORT_PASS / costs.newton, 8, 256)),
-                1e-8 if self.count <= 256 else 1e-7,
+                tol,
             )
         if solver == "newton":
             return self._newton([])
@@ -179,9 +181,16 @@ class _Planner:
         cheap = sample * costs.hessian < self.n_rows * costs.gradient and 16 * sample <= self.n_rows
         pilot = self.count == 1 and sample > 0 and cheap and first.model == "dense"
         stages = stages + self.exact
+        thrifty = costs.hessian > 1.5 * costs.gradient and isinstance(self.problem.source, Memory)
         tol = 1e-7 if first.exact else self._tol
         return self._plan(
-            stages, numbers or 8 * self.size**2, 32, tol, sample=sample * (pilot or first.sampled), pilot=pilot
+            stages,
+            numbers or 8 * self.size**2,
+            32,
+            tol,
+            sample=sample * (pilot or first.sampled),
+            pilot=pilot,
+            thrifty=thrifty,
         )
 
     def _diagonal(self) -> Plan:

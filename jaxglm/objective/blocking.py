@@ -17,7 +17,7 @@ def _dense_least(part: Dense, many: int, gram: bool) -> int:
 def _indexed_least(part: Indexed, many: int, gram: bool) -> int:
     """Each block clears and adds a result as wide as the part, so it must do much more work than that."""
     reach = part.width // part.columns.shape[1]
-    return min(8 * reach ** (2 if gram else 1), 2**20 // many, 2**16)
+    return min(32 * reach**2 if gram else 8 * reach, 2**20 // many, 2**16)
 
 
 def block_rows(design: Design, length: int, block_bytes: int, many: int, outputs: int, gram: int) -> int:

@@ -156,7 +156,7 @@ def _accept(
     small = (decrement <= rule.tol**2 * dispersion) & (~crawling | (decrement <= eps**0.9 * dispersion))
     # Where convergence is plainly quadratic, the next decrement is known without a pass to measure it.
     bar = rule.tol**2 * dispersion
-    foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-10 * dispersion)) & (decrement * (100 * contraction) ** 2 <= bar)
+    foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-8 * dispersion)) & (decrement * (100 * contraction) ** 2 <= bar)
     small |= rule.exact & ~first & (state.walls == 0) & foreseen
     # Far out along a direction of separation nothing is left to gain, but the steps do not shrink.
     drifting = rule.exact & (state.walls == 0) & drifts(coef, step, penalty)
