@@ -166,3 +166,8 @@ def test_bounds_that_do_not_bind_leave_an_ordinary_fit():
     fit = jg.fit(x, y, family="poisson", bounds=(-10, 10))
     assert np.isnan(fit.coef[4])
     assert_allclose([fit.coef[:4], fit.std_errors()[:4]], newton("poisson", x[:, :3], y), rtol=1e-7)
+
+
+@pytest.mark.parametrize("kind", ["binomial", "multinomial"])
+def test_float32_does_not_accuse_healthy_fits(kind):
+    assert all(jg.fit(*data(kind, seed=seed), family=kind, dtype="float32").converged for seed in range(100))

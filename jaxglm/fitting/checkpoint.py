@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxglm.design.matrix import Matrix
+from jaxglm.fitting.epochs import run_length
 from jaxglm.fitting.monitor import Journal, digest
 from jaxglm.fitting.problem import Problem
 from jaxglm.inputs.arrays import is_sparse
@@ -47,12 +48,13 @@ def _plain(value: Any) -> Any:
     return program_text(value, 0) if callable(value) else value
 
 
-def _solver(options: Options) -> str:
+def _solver(problem: Problem) -> str:
+    options = problem.options
     if isinstance(options.solver, str):
         return options.solver
     builder = as_builder(options.solver)
     needed = [name for name, default in hyperparameters(builder).items() if default is REQUIRED]
-    return Optimizer.of(builder, dict.fromkeys(needed, 1), [], 1000).text
+    return Optimizer.of(builder, dict.fromkeys(needed, 1), [], run_length(problem, {})[2]).text
 
 
 def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[str, str]:
@@ -68,7 +70,7 @@ def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[st
     parts |= more | {
         "data": (intake.identity, schema.names, schema.formula, schema.named),
         "family or link": (family.name, dict(family.params), likelihood.link_name, loss),
-        "solver": _solver(options),
+        "solver": _solver(problem),
         "validation": problem.validation and problem.validation.data,
     }
     return {name: digest(jax.tree.map(_plain, value)) for name, value in parts.items() if value is not None}

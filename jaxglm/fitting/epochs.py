@@ -84,20 +84,28 @@ def _placed(source: Memory) -> tuple[Any, np.ndarray]:
     return trees[0] if len(devices.all) == 1 else jax.tree.map(join, *trees), np.concatenate(everyone)
 
 
+def run_length(problem: Problem, settings: dict[str, Any]) -> tuple[int | None, int, int]:
+    """The batch size (None for the full batch), the epochs and the steps, given any settings from a grid."""
+    options, n_rows = problem.options, problem.source.n_rows
+    size, epochs = (settings.get(key, getattr(options, key)) for key in ("batch_size", "epochs"))
+    size = None if size is None or size >= n_rows else size
+    epochs = epochs or options.max_iter or (MINIBATCH_EPOCHS if size else FULL_BATCH_EPOCHS)
+    return size, epochs, epochs * (math.ceil(n_rows / size) if size else 1)
+
+
 class _Runs:
     """Runs that differ only in traced numbers. They see the same minibatches, so X·β is one matrix product."""
 
     def __init__(self, problem: Problem, fixed: dict[str, Any], traced: list[str]) -> None:
         self.problem, options, source = problem, problem.options, problem.source
-        self.seed, size, epochs, self.patience = (fixed.pop(key, getattr(options, key)) for key in RUN_SETTINGS)
-        size = None if size is None or size >= source.n_rows else size
+        size, self.epochs, steps = run_length(problem, fixed)
+        self.seed, _, epochs, self.patience = (fixed.pop(key, getattr(options, key)) for key in RUN_SETTINGS)
         self.open_ended = epochs is None and size is None
-        self.epochs = epochs or options.max_iter or (MINIBATCH_EPOCHS if size else FULL_BATCH_EPOCHS)
         builder = as_builder(options.solver)
         if options.learning_rate is not None and "learning_rate" not in {*fixed, *traced}:
             fixed["learning_rate"] = options.learning_rate
         _check_arguments(builder, {*fixed, *traced})
-        optimizer = Optimizer.of(builder, fixed, traced, self.epochs * (math.ceil(source.n_rows / size) if size else 1))
+        optimizer = Optimizer.of(builder, fixed, traced, steps)
         _check_pairing(problem, optimizer, size)
         self.recipe = Recipe(optimizer, size, None, source.layout.intercept, problem.likelihood.shape)
         self.traced, self.tol = traced, options.tol or (1e-8 if problem.dtype == np.float64 else 1e-5)
@@ -223,8 +231,10 @@ def _check_penalty(problem: Problem, points: Points, optimizer: Optimizer) -> No
 def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
     """Run the optimizer at each point. Floats are traced where they can be; any other value makes a group."""
     builder = as_builder(problem.options.solver)
-    first = {key: values.tolist()[0] for key, values in points.training.items() if key not in RUN_SETTINGS}
-    traced = [key for key in first if points.training[key].dtype.kind == "f" and can_trace(builder, first, key)]
+    first = {key: values.tolist()[0] for key, values in points.training.items()}
+    steps = run_length(problem, first)[2]
+    first = {key: value for key, value in first.items() if key not in RUN_SETTINGS}
+    traced = [key for key in first if points.training[key].dtype.kind == "f" and can_trace(builder, first, key, steps)]
     fixed = {key: values.tolist() for key, values in points.training.items() if key not in traced}
     alike: dict[tuple, list[int]] = {}
     for k, lasso in enumerate(points.alpha * points.l1_ratio > 0):

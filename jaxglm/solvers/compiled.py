@@ -39,7 +39,7 @@ def minimise(
     """
     design, diagonal = objective.design, _needs_no_matrix(objective)
     null = null_model(objective.likelihood, passes.survey(objective), design.width, design.intercept)
-    settings = newton.Settings(tol, max_iter, exact=not diagonal, fresh=False)
+    settings = newton.Settings(tol, max_iter, exact=not diagonal, fresh=not diagonal)
     held = pinned(null.flat, penalty.unpenalised)
 
     def iterate(state: newton.State) -> newton.State:

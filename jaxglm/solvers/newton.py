@@ -157,11 +157,12 @@ def _accept(
     # Where convergence is plainly quadratic, the next decrement is known without a pass to measure it.
     bar = rule.tol**2 * dispersion
     foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-8 * dispersion)) & (decrement * (100 * contraction) ** 2 <= bar)
-    small |= rule.exact & ~first & (state.walls == 0) & foreseen
+    small |= rule.exact & rule.fresh & ~first & (state.walls == 0) & foreseen
     # Far out along a direction of separation nothing is left to gain, but the steps do not shrink.
-    drifting = rule.exact & (state.walls == 0) & drifts(coef, step, penalty)
+    small |= decrement <= rounding
+    drifting = small & rule.exact & (state.walls == 0) & drifts(coef, step, penalty)
     negligible = (decrement <= eps**0.9 * dispersion) | (decrement <= rounding)
-    arrived = usable & (small | (decrement <= rounding)) & ~drifting
+    arrived = usable & small & ~drifting
 
     # Newton's method converges quadratically to a finite optimum, and only linearly to one at infinity.
     crawls = jnp.where((crawling | drifting) & (state.fraction == 1), state.crawls + 1, 0)

@@ -55,10 +55,10 @@ def hyperparameters(builder: Callable) -> dict[str, Any]:
     }
 
 
-def can_trace(builder: Callable, settings: dict[str, Any], key: str) -> bool:
+def can_trace(builder: Callable, settings: dict[str, Any], key: str, steps: int) -> bool:
     """Whether the builder can do without this argument's actual value, so that one program serves all values."""
     try:
-        Optimizer.of(builder, {name: value for name, value in settings.items() if name != key}, [key], 1000)
+        Optimizer.of(builder, {name: value for name, value in settings.items() if name != key}, [key], steps)
     except (jax.errors.JAXTypeError, TypeError):
         return False
     return True
