@@ -56,7 +56,7 @@ def chart(results, path):
 
     ratios = {name: fastest(result)[0] / result["warm"] for name, result in results.items() if fastest(result)}
     targets = [WORKLOADS[name][1] for name in ratios]
-    figure = Figure(figsize=(7, 1 + 0.24 * len(ratios)), layout="constrained")
+    figure = Figure(figsize=(7, 1.3 + 0.24 * len(ratios)), layout="constrained")
     axes = figure.subplots()
     colours = [
         "#3b75af" if ratio >= target else "#d1613d" for ratio, target in zip(ratios.values(), targets, strict=True)
@@ -66,7 +66,7 @@ def chart(results, path):
     axes.set(xscale="log", xlabel="fastest peer's time ÷ jaxglm's, warm", ylim=(len(ratios) - 0.4, -0.6))
     axes.set_xticks(ticks := [0.5, 1, 2, 4, 8, 16, 32], [f"{tick}×" for tick in ticks])
     axes.minorticks_off()
-    axes.legend(loc="upper right", frameon=False)
+    figure.legend(loc="outside upper right", frameon=False)
     figure.savefig(path, dpi=110)
 
 

@@ -9,7 +9,7 @@ import psutil
 
 import jaxglm as jg
 from benchmarks.data import correlated, response, slopes
-from benchmarks.measure import peak_memory, timed
+from benchmarks.measure import timed
 
 
 def dense(n, p, **settings):
@@ -43,13 +43,11 @@ JOBS = {
 
 
 def growth(name):
-    cells = []
+    times = []
     for job in map(JOBS[name], (1, 10)):
-        with peak_memory() as peak:
-            assert np.all(job().converged)
-        cells.append((min(timed(job)[0] for _ in range(2)), peak[0]))
-    (small, light), (large, heavy) = cells
-    print(f"| {name} | {small:.2f} s | {large:.2f} s | {large / small:.1f}× | {light:.0f} MB | {heavy:.0f} MB |")
+        assert np.all(job().converged)
+        times.append(min(timed(job)[0] for _ in range(2)))
+    print(f"| {name} | {times[0]:.2f} s | {times[1]:.2f} s | {times[1] / times[0]:.1f}× |")
 
 
 def leaks():
@@ -74,7 +72,7 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         growth(sys.argv[1])
     else:
-        print("| ten times the | time | then | growth | extra memory | then |\n" + "|---" * 6 + "|", flush=True)
+        print("| ten times the | time | then | growth |\n" + "|---" * 4 + "|", flush=True)
         for name in JOBS:
             subprocess.run([sys.executable, "-m", "benchmarks.stress", name], check=True, timeout=300)
         leaks()
