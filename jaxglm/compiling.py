@@ -26,10 +26,10 @@ class Program:
     """`jax.jit`, put off until the first call, since choosing its options starts JAX's backend."""
 
     def __init__(self, function: Callable, static: tuple[int, ...]) -> None:
-        self._definition = function, static
+        self.function, self._static = function, static
 
     def jitted(self, effort: Effort = "some") -> Any:
-        return _jitted(*self._definition, effort)
+        return _jitted(self.function, self._static, effort)
 
     def __call__(self, *args: Any, effort: Effort = "some") -> Any:
         return self.jitted(effort)(*args)

@@ -13,7 +13,7 @@ from scipy import sparse
 from support import N, data, newton
 
 import jaxglm as jg
-from jaxglm.fitting import descent, epochs
+from jaxglm.fitting import epochs, models
 from jaxglm.objective import sources
 
 
@@ -91,7 +91,7 @@ def test_every_program_lowers_for_cuda_and_tpu_with_full_precision_products():
     x, y = data()
     frame = pd.DataFrame({"x": x[:, 0], "g": pd.Categorical(np.arange(N) % 9)})
     settings = {"family": "poisson", "dtype": "float32"}
-    with spy(sources, "run_kernel"), spy(descent, "_mapped"), spy(descent, "_columns"), spy(epochs, "_run"):
+    with spy(sources, "run_kernel"), spy(models, "_mapped"), spy(models, "_columns"), spy(epochs, "_run"):
         jg.fit(frame, y, **settings).std_errors("HC3")
         jg.fit(sparse.csr_array(x), y, solver="lbfgs", alpha=0.1, l1_ratio=0.5, **settings)
         jg.fit(x, y, solver="adam", batch_size=50, **settings)

@@ -15,10 +15,9 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxglm.compiling import Effort, program
 from jaxglm.design.basis import Basis, deviations
-from jaxglm.fitting.batch import put, solve_points
-from jaxglm.fitting.descent import null_of
+from jaxglm.fitting.batch import solve_points
 from jaxglm.fitting.monitor import Arrays
-from jaxglm.fitting.problem import Points, Problem, Task, groups
+from jaxglm.fitting.problem import Points, Problem, Task, groups, put
 from jaxglm.objective import passes
 from jaxglm.objective.devices import CORES, concurrently
 from jaxglm.objective.lanes import Lanes, over_lanes
@@ -151,7 +150,7 @@ class _Runs:
         basis = Basis(center.astype(dtype), deviations(center, square).astype(dtype))
         hyper = {key: points.training[key].astype(dtype) for key in self.traced}
         limits = np.full(width, self.tol, dtype), np.full(width, self.patience or 2**30)
-        setup = Setup(hyper, basis, problem.penalty(points), null_of(task, mean.shape[1]), *limits)
+        setup = Setup(hyper, basis, problem.penalty(points), task.null(mean.shape[1]), *limits)
         state = _init(self.recipe, self.epochs, setup, start)
         alike = problem.members is None and not points.params and (points.fold == points.fold[0]).all()
         coef = np.asarray(_coef(self.recipe, setup, state)[0])[: 1 if alike else width]

@@ -9,9 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxglm.fitting.batch import put
 from jaxglm.fitting.monitor import Arrays
-from jaxglm.fitting.problem import Points, Problem
+from jaxglm.fitting.problem import Points, Problem, put
 from jaxglm.objective import statistics
 from jaxglm.objective.objective import Batch, Objective
 from jaxglm.solvers.status import Status

@@ -5,7 +5,6 @@ from dataclasses import replace
 import numpy as np
 
 from jaxglm.fitting import screening
-from jaxglm.fitting.descent import null_of
 from jaxglm.fitting.parameters import unknown_parameters
 from jaxglm.fitting.problem import Points, Problem
 from jaxglm.fitting.run import fit_points
@@ -23,7 +22,7 @@ def _penalised_at_zero(problem: Problem, point: Points) -> tuple[Points, np.ndar
         and "offset" not in problem.schema.given
         and not unknown_parameters(problem, point)
     ):
-        return point, null_of(problem.task(point), columns).coef
+        return point, problem.task(point).null(columns).coef
     options = replace(problem.options, solver="auto", start=None, max_iter=None, tol=None)
     problem = replace(problem, options=options, replicas=())
     if problem.source.data is None or not free.any():

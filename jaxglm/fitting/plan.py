@@ -12,6 +12,8 @@ from jaxglm.objective.sources import Memory
 from jaxglm.solvers.compiled import LARGEST_HESSIAN
 
 LARGEST_MATRIX = 8192  # coefficients, above which no p × p matrix is formed
+MAX_ITER, MAX_INEXACT_ITER = 100, 2000
+HISTORY = 128  # of a single fit. A batch keeps none
 ACCELERATOR_SPEEDUP = 100
 SHORT_PASS = 3e6  # nanoseconds. A loop of such passes is compiled whole; longer ones can afford the host's attention
 
@@ -36,9 +38,12 @@ class Plan(NamedTuple):
     stages: tuple[Stage, ...]
     width: int
     tol: float
+    max_iter: int
+    history: int  # iterations whose objective is kept
     sample: int = 0  # rows, for sampled curvature and for a pilot fit
     pilot: bool = False
     screens: bool = False  # solve on a working set of columns
+    products: bool = False  # before any stage, a compiled loop that multiplies by the Hessian without forming it
     thrifty: bool = False  # a Hessian costs several passes, so it is kept for longer
     fold_slack: float = 1  # times the tolerance, for fits that give only a held-out score
 
@@ -86,10 +91,10 @@ class _Planner:
 
     def _plan(self, stages: list[Stage], numbers: float, most: int, tol: float, **more: bool | int) -> Plan:
         """`numbers` is what a lane holds in memory, and `most` the lanes that a CPU runs side by side."""
-        given, floor = self.problem.options.tol, 0 if self.rough else 1e-5
-        plan = Plan(
-            tuple(stages), self.problem.width(self.count, numbers, most), max(tol, floor) if given is None else given
-        )
+        options, limit = self.problem.options, MAX_ITER if all(stage.exact for stage in stages) else MAX_INEXACT_ITER
+        tol = max(tol, 0 if self.rough else 1e-5) if options.tol is None else options.tol
+        width, history = self.problem.width(self.count, numbers, most), HISTORY * (self.count == 1)
+        plan = Plan(tuple(stages), width, tol, limit if options.max_iter is None else options.max_iter, history)
         return plan._replace(**more)  # type: ignore[arg-type]
 
     @property
@@ -120,13 +125,26 @@ class _Planner:
         return [stage._replace(confirms=not self.penalised) for stage in self.exact if affordable]
 
     def choose(self, screen: bool) -> Plan:
-        problem, costs, solver, source = self.problem, self.costs, self.problem.options.solver, self.problem.source
-        alone = self.count == 1 or problem.members is not None
+        problem, solver, source = self.problem, self.problem.options.solver, self.problem.source
         if solver == "newton" and not self.exact:
             raise ValueError(f"solver='newton' cannot form a {self.size} × {self.size} matrix. Use solver='auto'.")
-        wide = self.columns > np.clip(self.n_rows, 256, 1024)
-        if screen and wide and self.lasso and self.one_piece and source.data is not None and problem.members is None:
-            return self._plan([], 40 * self.size, 8, self._tol, screens=True)
+        plain_lasso = self.lasso and self.one_piece and problem.members is None
+        if screen and plain_lasso and self.columns > np.clip(self.n_rows, 256, 1024) and source.data is not None:
+            return self._plan([], 40 * self.size, 16, self._tol, screens=True)
+        plan = self._on_all_columns()
+        squat = self.n_rows <= 4 * source.shape.n_dense and self.n_rows * self.columns <= 2**24 and self.n_rows <= 3072
+        products = plain_lasso and self.penalised and squat and solver == "auto" and self.columns > 100
+        return (
+            plan._replace(
+                products=True, width=min(plan.width, 16), tol=max(plan.tol, self._tol * (problem.options.tol is None))
+            )
+            if products
+            else plan
+        )
+
+    def _on_all_columns(self) -> Plan:
+        problem, costs, solver, source = self.problem, self.costs, self.problem.options.solver, self.problem.source
+        alone = self.count == 1 or problem.members is not None
         if solver == "lbfgs":
             return self._diagonal()
         few = alone or solver == "newton" or costs.hessian <= 2 * costs.gradient or costs.newton * self.count <= 1e7

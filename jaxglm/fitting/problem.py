@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxglm.compiling import program
 from jaxglm.design.basis import Basis, deviations
 from jaxglm.families import Likelihood
 from jaxglm.fitting.monitor import Arrays, Monitor
@@ -16,9 +17,10 @@ from jaxglm.inputs.penalties import PenaltyTerms
 from jaxglm.inputs.schema import Schema
 from jaxglm.objective import passes
 from jaxglm.objective.devices import concurrently
-from jaxglm.objective.lanes import Common, Lanes
+from jaxglm.objective.lanes import Common, Lanes, over_lanes
 from jaxglm.objective.sources import Memory, Source
 from jaxglm.penalty import Penalty
+from jaxglm.solvers.start import Null, null_model
 
 
 class Points(NamedTuple):
@@ -52,6 +54,14 @@ class Members(NamedTuple):
     basis: Basis | None = None  # of the members' own column of X, if they have one
 
 
+@program(2, 3)
+def _null(lanes: Lanes, survey: passes.Sums, width: int, intercept: bool) -> Null:
+    def one(lane: Lanes, survey: passes.Sums) -> Null:
+        return null_model(lane.likelihood.value.with_params(lane.params), survey, width, intercept)
+
+    return over_lanes(one, len(lanes.fold), lanes, survey)
+
+
 class Task(NamedTuple):
     """A few points, ready to run side by side."""
 
@@ -64,6 +74,11 @@ class Task(NamedTuple):
 
     def each(self, kernel: Callable, *args: Any, **options: Any) -> np.ndarray:
         return self.source.each(kernel, self.lanes, *args, **options)
+
+    def null(self, width: int) -> Null:
+        """Each lane's start, for a design with `width` columns."""
+        null = _null(self.lanes, self.total(passes.survey), width, self.source.layout.intercept, effort="none")
+        return self.source.layout.devices.fetch(null)
 
 
 @dataclass
@@ -166,6 +181,14 @@ class Problem:
         together = (compiled or self.source.n_rows < 2**14) and self.source.layout.devices.one_cpu
         results = list((concurrently if together else map)(function, groups(np.arange(count), width)))
         return {key: np.concatenate([result[key] for result in results])[:count] for key in results[0]}
+
+
+def put(results: Arrays, index: np.ndarray, part: Arrays, count: int) -> None:
+    """File the results of some of `count` lanes."""
+    for key, values in part.items():
+        if key not in results:
+            results[key] = np.zeros((count, *values.shape[1:]), values.dtype)
+        results[key][index] = values
 
 
 def groups(lanes: np.ndarray, width: int) -> Iterator[np.ndarray]:

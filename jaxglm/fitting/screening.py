@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxglm.compiling import program
 from jaxglm.design.basis import Basis
-from jaxglm.fitting.descent import null_of
+from jaxglm.fitting.models import Relay
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.problem import Points, Problem
 from jaxglm.inputs.penalties import PenaltyTerms
@@ -18,6 +18,8 @@ from jaxglm.objective.lanes import over_lanes
 from jaxglm.objective.sources import Memory
 from jaxglm.penalty import Penalty
 from jaxglm.solvers.status import Status
+
+ROUGH_TOL = 0.05
 
 
 @program()
@@ -31,10 +33,16 @@ def excess(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
     return over_lanes(one, len(coef), penalty, coef, sums)
 
 
+@program()
+def _strongest(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
+    """The most that any lane pulls on each coefficient; NaN if a gradient is."""
+    return excess.function(penalty, coef, sums).max(axis=0) + 0 * sums["gradient"].sum(axis=0)
+
+
 def restricted(problem: Problem, columns: np.ndarray) -> Problem:
     """The problem on these columns alone, in the same coordinates. They are sorted, and include any intercept."""
     source, terms = problem.source, problem.terms
-    assert source.data is not None
+    assert isinstance(source, Memory) and source.data is not None
     layout, first = source.layout, int(source.layout.intercept)
     data = source.data._replace(matrix=source.data.matrix.select(columns[first:] - first))
     layout = replace(layout, basis=Basis(*(values[columns] for values in layout.basis)))
@@ -42,46 +50,69 @@ def restricted(problem: Problem, columns: np.ndarray) -> Problem:
     if kept.groups is not None:
         kept = kept._replace(groups=np.unique(kept.groups, return_inverse=True)[1])
     moments = {fold: values[:, columns] for fold, values in problem.known_moments.items()}
-    return replace(problem, source=Memory(data, layout), terms=kept, known_moments=moments)
+    return replace(
+        problem, source=Memory(data, layout, capacity=source.pieces[0].rows.capacity), terms=kept, known_moments=moments
+    )
 
 
 def solve(
-    problem: Problem, points: Points, start: np.ndarray, inner: Callable[[Problem, np.ndarray], Arrays]
+    problem: Problem,
+    points: Points,
+    start: np.ndarray,
+    relay: Relay,
+    inner: Callable[[Problem, np.ndarray, float], Arrays],
 ) -> Arrays:
+    """`inner` solves a restricted problem from a start, to at least a given tolerance."""
     task, penalty, classes = problem.task(points), problem.penalty(points), problem.classes
     n_columns = problem.size // classes
     cold = np.isnan(start[:, :1])
-    coef = np.where(cold, null_of(task, n_columns).coef, start) if cold.any() else start
+    coef = np.where(cold, task.null(n_columns).coef, start) if cold.any() else start
     coef = coef if penalty.lower is None else np.clip(coef, penalty.lower, penalty.upper)
-    inside, n_iter = np.zeros(n_columns, bool), 0
-    result: Arrays = {}
-    while True:
-        sums = task.total(passes.sums, coef, np.ones(points.size, bool))
-        if not np.isfinite(sums["gradient"]).all():
+
+    def pulls(coef: np.ndarray) -> np.ndarray:
+        pull = np.asarray(_strongest(penalty, coef, task.total(passes.sums, coef, np.ones(points.size, bool))))
+        if np.isnan(pull).any():
             problem.check_finite()
-        pulls = np.nan_to_num(np.asarray(excess(penalty, coef, sums)), nan=0, posinf=np.inf)
-        pull = pulls.reshape(points.size, n_columns, classes).max(axis=(0, 2))
-        in_use, violating = np.isinf(pull), (pull > 1) & ~inside
-        if result and (not violating.any() or (result["status"] != Status.CONVERGED.code).all()):
-            return result
-        # The set grows slowly, and is filled to one of a few sizes with the columns that are nearest to entering.
-        size = _size(in_use.sum() + min(violating.sum(), max(in_use.sum() // 3, 64)), inside.sum())
-        inside = np.zeros(n_columns, bool)
-        inside[np.argsort(-pull, kind="stable")[:size]] = True
-        if (groups := problem.terms.groups) is not None:
-            inside = np.isin(groups, groups[inside])
-        chosen = np.repeat(inside, classes)
-        result = inner(restricted(problem, np.flatnonzero(inside)), coef[:, chosen])
-        for key in ("coef", "step", "aliased"):
-            whole = np.zeros(coef.shape, result[key].dtype)
-            whole[:, chosen] = result[key]
-            result[key] = whole
-        coef = result["coef"]
-        n_iter = result["n_iter"] = n_iter + result["n_iter"]
-        if inside.all():
-            return result
+        return pull.reshape(n_columns, classes).max(axis=1)
+
+    pull = relay.lent["lent_pull"] if relay.lent and not cold.any() else pulls(coef)
+    pull = np.where(coef.reshape(points.size, n_columns, classes).any(axis=(0, 2)), np.inf, pull)
+    inside, n_iter, settling = np.zeros(n_columns, bool), 0, False
+    while True:
+        in_use, violating = np.isinf(pull).sum(), ((pull > 1) & np.isfinite(pull) & ~inside).sum()
+        room = max(in_use // 3, 64)
+        if violating or not inside.any():
+            # The set grows slowly, and is filled to one of a few sizes with the columns that are nearest to entering.
+            size = _size(in_use + min(violating, room), inside.sum())
+            # A set that is likely to change again is solved only roughly.
+            settling, inside = inside.any() and violating <= room, _strongest_columns(pull, size, problem.terms.groups)
+            smaller, chosen = restricted(problem, np.flatnonzero(inside)), np.repeat(inside, classes)
+        settling = settling or not violating or inside.all()
+        result = inner(smaller, coef[:, chosen], 0 if settling else ROUGH_TOL)
+        coef, n_iter = _widened(result["coef"], chosen), n_iter + result["n_iter"]
+        relay.lent = {"lent_pull": (pull := pull if inside.all() else pulls(coef))}
+        failed = (result["status"] != Status.CONVERGED.code).all()
+        if failed or (settling and not ((pull > 1) & ~inside).any()):
+            return (
+                result
+                | {key: _widened(result[key], chosen) for key in ("step", "aliased")}
+                | {"coef": coef, "n_iter": n_iter}
+            )
+
+
+def _strongest_columns(pull: np.ndarray, size: int, groups: np.ndarray | None) -> np.ndarray:
+    inside = np.zeros(len(pull), bool)
+    inside[np.argpartition(-pull, min(size, len(pull)) - 1)[:size]] = True
+    return inside if groups is None else np.isin(groups, groups[inside])
+
+
+def _widened(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
+    whole = np.zeros((len(values), len(chosen)), values.dtype)
+    whole[:, chosen] = values
+    return whole
 
 
 def _size(needed: int, last: int) -> int:
-    """A power of two, since each size is a new set of programs; and never less than the last."""
-    return max(1 << int(needed - 1).bit_length(), 256, int(last))
+    """One of 256, 512, 768, 1024, 1536, 2048, …, since each is a new set of programs; and never less than the last."""
+    step = max(1 << max(int(needed - 1).bit_length() - 2, 0), 256)
+    return max(-(-int(needed) // step) * step, 256, int(last))

@@ -117,6 +117,10 @@ class Devices:
         """A power of two, so that small changes in free memory compile nothing."""
         return CACHE_BYTES if self.on_cpu else min(2**30, 1 << int(self.free_bytes() / 16).bit_length() - 1)
 
+    def fetch(self, tree: Any) -> Any:
+        """As NumPy arrays. An accelerator's copies all start before any is waited for."""
+        return jax.tree.map(np.asarray, tree) if self.on_cpu else jax.device_get(tree)
+
     def meet(self, sums: Any) -> Any:
         """Add this process's sums to the other processes', in one all-reduce."""
         if not self.across_hosts:

@@ -100,6 +100,10 @@ class Objective:
             self.design, self._length, self.rows.block_bytes, self.width * classes, outputs, gram * classes
         )
 
+    def whole(self) -> Batch:
+        """All the rows as one block."""
+        return self._block(jnp.zeros((), int), self._length)[1]
+
     def _block(self, number: Array, size: int, role: int = TRAINING) -> tuple[Array, Batch, Array]:
         """A block's first row, its batch, and which of its rows are new: the last block may reach back."""
         first, stop = self._span

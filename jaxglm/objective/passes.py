@@ -1,6 +1,8 @@
 """The sums that the solvers need. Each is additive over rows, so pieces of the data can be summed anywhere."""
 
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import jax
@@ -12,8 +14,8 @@ from jaxglm.objective.objective import Batch, Objective
 
 Sums = dict[str, Any]
 # "dense" is the Hessian, and "arrow" the same around one huge categorical. "columns" is XᵀWX with one weight a row,
-# even for a vector η. "stiffness" is the summed curvature alone.
-Curvature = Literal["dense", "arrow", "columns", "diagonal", "stiffness"] | None
+# even for a vector η. "stiffness" is the summed curvature alone, and "rows" that of each row.
+Curvature = Literal["dense", "arrow", "columns", "diagonal", "stiffness", "rows"] | None
 
 
 def batch_sums(
@@ -49,6 +51,8 @@ def batch_sums(
     elif curvature == "diagonal":
         h = jnp.diagonal(h, axis1=1, axis2=2) if likelihood.shape else h
         sums["first"], sums["second"] = batch.x.rmatvec(h), batch.x.squared().rmatvec(h)
+    elif curvature == "rows":
+        sums["rows"] = h
     return sums
 
 
@@ -83,6 +87,26 @@ def sums(objective: Objective, coef: Array, expected: Array | bool = True, **req
     return join(
         objective, objective.total(lambda batch: batch_sums(objective, batch, coefs, expected, **request), size)
     )
+
+
+def with_products(objective: Objective) -> Callable[[Array], Sums]:
+    """`sums` for rows that are few enough to be one block. It adds `times`, a float32 product with Fisher's matrix."""
+    batch, design = objective.whole(), objective.design
+    x = replace(objective, rows=replace(objective.rows, dtype=jnp.float32)).whole().x
+
+    def at(coef: Array) -> Sums:
+        sums = join(objective, batch_sums(objective, batch, objective.split(coef), curvature="rows"))
+        unit = jnp.abs(sums["rows"]).max()  # the curvature may be beyond float32's range
+        h = (sums.pop("rows") / unit).astype(jnp.float32)
+
+        def times(vector: Array) -> Array:
+            z = x.matvec(objective.split(vector.astype(h.dtype)))
+            return unit * design.join(x.rmatvec(h * z if h.ndim == 1 else (h * z[:, None]).sum(axis=-1))).ravel()
+
+        second = x.squared().rmatvec(h if h.ndim == 1 else jnp.diagonal(h, axis1=1, axis2=2))
+        return sums | {"times": times, "second": unit * design.join(second).ravel()}
+
+    return at
 
 
 def survey(objective: Objective) -> Sums:

@@ -10,7 +10,6 @@ import numpy as np
 
 from jaxglm.compiling import program
 from jaxglm.fitting.batch import solve_points
-from jaxglm.fitting.descent import null_of
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.plan import LARGEST_MATRIX
 from jaxglm.fitting.problem import Members, Points, Problem, Task
@@ -99,7 +98,7 @@ class Training:
             with jax.enable_x64(True):
                 fits = replace(fits, coef=solve_points(null, points, np.full_like(fits.coef, np.nan))["coef"])
         elif problem.schema.intercept:
-            fits = replace(fits, coef=fits.by_group(lambda some: {"coef": null_of(some.task, 1).coef}, 8)["coef"])
+            fits = replace(fits, coef=fits.by_group(lambda some: {"coef": some.task.null(1).coef}, 8)["coef"])
         return fits.measures("deviance")["deviance"]
 
     @property

@@ -12,7 +12,7 @@ from jaxglm.objective.lanes import LANES
 from jaxglm.objective.objective import Batch, Objective
 from jaxglm.penalty import Penalty
 from jaxglm.solvers import newton
-from jaxglm.solvers.curvature import DenseModel, DiagonalModel, Model, factorize
+from jaxglm.solvers.curvature import DenseModel, DiagonalModel, Model, ProductModel, factorize
 from jaxglm.solvers.start import null_model, pinned
 from jaxglm.solvers.status import Status
 
@@ -32,25 +32,28 @@ def minimise(
     max_iter: Array,
     stragglers: Any = None,
     history: int = 0,
+    products: bool = False,
 ) -> dict[str, Any]:
     """Newton's method with a new Hessian on every pass. A `start` of NaN means the intercept alone.
 
     A batch stops when only this many `stragglers` are still running, so that they hold up nothing.
+    With `products`, the Hessian is multiplied by and never formed.
     """
-    design, diagonal = objective.design, _needs_no_matrix(objective)
+    design, diagonal = objective.design, _needs_no_matrix(objective) and not products
     null = null_model(objective.likelihood, passes.survey(objective), design.width, design.intercept)
-    settings = newton.Settings(tol, max_iter, exact=not diagonal, fresh=not diagonal)
+    settings = newton.Settings(tol, max_iter, exact=not (diagonal or products), fresh=not diagonal)
     held = pinned(null.flat, penalty.unpenalised)
+    with_products = passes.with_products(objective) if products else None
 
     def iterate(state: newton.State) -> newton.State:
-        kind = "diagonal" if diagonal else "dense"
-        sums = passes.sums(
-            objective, state.trial, diagonal or state.expected, curvature=kind, convex=not penalty.smooth
-        )
         model: Model
-        if diagonal:
+        if with_products is not None:
+            model = ProductModel.build(sums := with_products(state.trial), penalty)
+        elif diagonal:
+            sums = passes.sums(objective, state.trial, curvature="diagonal")
             model = DiagonalModel.build(sums, penalty, design.intercept)
         else:
+            sums = passes.sums(objective, state.trial, state.expected, curvature="dense", convex=not penalty.smooth)
             model = DenseModel.build(sums, penalty, held, state.aliased, state.expected & jnp.isinf(state.value))
         return newton.update(state, sums, model, penalty, null, settings)
 

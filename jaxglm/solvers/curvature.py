@@ -1,9 +1,11 @@
 """Models of the objective's curvature, ridge included. The gradient is always exact, so a model only sets the pace.
 
-Each has `times`, `solve`, `diagonal`, `aliased` (coefficients that repeat earlier ones), `conditioning` (about the
-least eigenvalue at unit diagonal; 0 if the model is unusable) and `stiffness` (the mean curvature of a row).
+Each has `times`, `diagonal`, `aliased` (coefficients that repeat earlier ones), `conditioning` (about the
+least eigenvalue at unit diagonal; 0 if the model is unusable) and `stiffness` (the mean curvature of a row). Those
+that serve a smooth penalty have `solve`.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -240,4 +242,24 @@ class DiagonalModel(NamedTuple):
         return scaled.at[0].add(-(self.center * scaled).sum(axis=0)).ravel()
 
 
-Model = DenseModel | ArrowModel | SharedModel | DiagonalModel
+class ProductModel(NamedTuple):
+    """The Hessian as products with X and Xᵀ, for a proximal step. With few rows, that is quicker than forming it."""
+
+    times: Callable[[Array], Array]
+    diagonal: Array
+    aliased: Array
+    conditioning: Array
+    stiffness: Array
+
+    @classmethod
+    def build(cls, sums: Sums, penalty: Penalty) -> "ProductModel":
+        diagonal = sums["second"] / sums["weight"] + penalty.ridge
+        usable = jnp.isfinite(diagonal.sum()).astype(diagonal.dtype)
+
+        def times(vector: Array) -> Array:
+            return sums["times"](vector) / sums["weight"] + penalty.ridge * vector
+
+        return cls(times, diagonal, jnp.zeros(len(diagonal), bool), usable, _stiffness(sums))
+
+
+Model = DenseModel | ArrowModel | SharedModel | DiagonalModel | ProductModel

@@ -96,8 +96,10 @@ def _verdict(*cases: tuple[Array, Status]) -> Array:
     return code
 
 
-def _target(coef: Array, gradient: Array, model: Model, secants: Secants | None, penalty: Penalty) -> Array:
-    """The minimiser of the quadratic model."""
+def _target(
+    coef: Array, gradient: Array, model: Model, secants: Secants | None, penalty: Penalty, classes: int, bar: Array
+) -> Array:
+    """The minimiser of the quadratic model. A decrement below `bar` ends the fit."""
     if penalty.smooth:
         # An aliased coefficient goes to zero, and the columns that it repeats take over its share.
         drop = jnp.where(model.aliased, -coef, 0)
@@ -107,7 +109,7 @@ def _target(coef: Array, gradient: Array, model: Model, secants: Secants | None,
     problem = proximal.Quadratic(coef, gradient, times, model.diagonal, penalty)
     if isinstance(model, DenseModel) and secants is None:
         return proximal.solve_exactly(problem, model.matrix)
-    return proximal.descend(problem, coef, 1e-3, 500)[0]
+    return proximal.approximate(problem, classes, bar / 100)
 
 
 def drifts(coef: Any, step: Any, penalty: Penalty) -> Any:
@@ -143,19 +145,19 @@ def _accept(
     if secants is not None:
         secants = secants.add(coef - state.coef, gradient - state.gradient, ~first)
         used = secants._replace(inverse=jnp.where(rule.fresh, 0, secants.inverse))
-    target = _target(coef, gradient, model, used, penalty)
+    # The rule has no units: the step must be small beside the residuals, or lost in the rounding of z.
+    dispersion = sums["spread"] / sums["weight"] / model.stiffness
+    bar = rule.tol**2 * dispersion
+    target = _target(coef, gradient, model, used, penalty, len(null.flat), bar)
     step = target - coef
     decrement = jnp.abs(gradient @ step + penalty.kink_change(coef, target))
     usable = (model.conditioning > 0) & jnp.isfinite(decrement)
 
-    # The rule has no units: the step must be small beside the residuals, or lost in the rounding of z.
-    dispersion = sums["spread"] / sums["weight"] / model.stiffness
     rounding = (8 * eps) ** 2 * (jnp.abs(model.diagonal) @ coef**2 + model.stiffness * null.unit**2)
     contraction = decrement / state.decrement
     crawling = rule.exact & (contraction > 0.1)
-    small = (decrement <= rule.tol**2 * dispersion) & (~crawling | (decrement <= eps**0.9 * dispersion))
+    small = (decrement <= bar) & (~crawling | (decrement <= eps**0.9 * dispersion))
     # Where convergence is plainly quadratic, the next decrement is known without a pass to measure it.
-    bar = rule.tol**2 * dispersion
     foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-8 * dispersion)) & (decrement * (100 * contraction) ** 2 <= bar)
     small |= rule.exact & rule.fresh & ~first & (state.walls == 0) & foreseen
     # Far out along a direction of separation nothing is left to gain, but the steps do not shrink.

@@ -1,7 +1,7 @@
 """The inner solve for L1, groups and bounds: minimise a quadratic model plus the penalty. It needs no pass."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -37,10 +37,10 @@ class _Descent(NamedTuple):
     taken: Array
 
 
-def descend(problem: Quadratic, start: Array, reduction: float, limit: int) -> tuple[Array, Array]:
-    """Accelerated proximal gradient steps until the squared residual falls by `reduction`. Gives the first one too.
+def descend(problem: Quadratic, start: Array, reduction: float, limit: int, enough: Any = 0) -> tuple[Array, Array]:
+    """Accelerated proximal gradient steps until the squared residual falls by `reduction`, or to `enough`.
 
-    Every step is one product with the model, so a batch of lanes makes it a matrix product.
+    Gives the first residual too. A step is one product with the model, which for a batch is a matrix product.
     """
     metric = jnp.where(problem.diagonal > 0, problem.diagonal, 1)
     rounding = (4 * jnp.finfo(start.dtype).eps) ** 2 * (metric @ start**2)
@@ -63,9 +63,40 @@ def descend(problem: Quadratic, start: Array, reduction: float, limit: int) -> t
         return jax.tree.map(lambda a, b: jnp.where(fits, a, b), moved, refused)._replace(taken=s.taken + 1)
 
     slope, one = problem.gradient + problem.times(start - problem.origin), jnp.ones((), start.dtype)
-    state = _Descent(start, slope, start, slope, 0 * one, one, -one, one, jnp.array(0))
-    state = lax.while_loop(lambda s: (s.taken < limit) & (s.residual > reduction * s.first), step, state)
+    state = _Descent(start, slope, start, slope, 0 * one, one, -one, jnp.inf * one, jnp.array(0))
+    state = lax.while_loop(
+        lambda s: (s.taken < limit) & (s.residual > jnp.maximum(reduction * s.first, enough)), step, state
+    )
     return state.x, state.first
+
+
+def approximate(problem: Quadratic, classes: int, enough: Array) -> Array:
+    """A few digits of the minimiser, by descent on columns that are centred at the model's own weights.
+
+    Left uncentred, p columns share a direction with the intercept that is up to p times steeper than any other.
+    """
+    penalty, by_class = problem.penalty, lambda vector: vector.reshape(-1, classes)
+    first = jnp.arange(len(problem.origin) // classes) == 0
+    border = by_class(problem.times(jnp.zeros_like(problem.origin).at[0].set(1)))[:, 0]
+    loose = penalty.unpenalised[0] & (border[0] > 0)
+    if penalty.lower is not None:
+        loose &= jnp.isinf(penalty.lower[0]) & jnp.isinf(penalty.upper[0])
+    center = jnp.where(loose & ~first, border / border[0], 0)
+
+    def shear(step: Array) -> Array:
+        return (by_class(step) - first[:, None] * (center[:, None] * by_class(step)).sum(axis=0)).ravel()
+
+    def pull_back(slope: Array) -> Array:
+        return (by_class(slope) - center[:, None] * by_class(slope)[0]).ravel()
+
+    diagonal = by_class(problem.diagonal)
+    centred = problem._replace(
+        gradient=pull_back(problem.gradient),
+        times=lambda step: pull_back(problem.times(shear(step))),
+        diagonal=jnp.maximum(diagonal - center[:, None] ** 2 * diagonal[0], 1e-3 * diagonal).ravel(),
+    )
+    x = descend(centred, problem.origin, 1e-3, 500, enough)[0]
+    return jnp.where(jnp.repeat(first & loose, classes), problem.origin + shear(x - problem.origin), x)
 
 
 def _face_step(problem: Quadratic, matrix: Array, x: Array) -> Array:

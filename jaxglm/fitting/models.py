@@ -1,0 +1,158 @@
+"""The host's side of a Newton iteration: passes, and the models of the curvature that are made from them."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxglm.compiling import program
+from jaxglm.fitting.monitor import Arrays, Monitor
+from jaxglm.fitting.plan import Stage
+from jaxglm.fitting.problem import Task
+from jaxglm.objective import passes
+from jaxglm.objective.lanes import Common, Lanes, full_precision, over_lanes
+from jaxglm.objective.sources import Source
+from jaxglm.penalty import Penalty
+from jaxglm.solvers import newton
+from jaxglm.solvers.curvature import ArrowModel, Columns, DenseModel, DiagonalModel, Model, SharedModel
+from jaxglm.solvers.start import Null, pinned
+from jaxglm.solvers.status import Status
+
+FIRST_ORDER = ("weight", "loss", "spread", "gradient")
+
+
+@program(0)
+def _mapped(function: Any, sums: passes.Sums, *args: Any) -> Any:
+    return over_lanes(function, len(sums["weight"]), sums, *args)
+
+
+def _update(sums: passes.Sums, state: newton.State, *rest: Any) -> newton.State:
+    return newton.update(state, sums, *rest)
+
+
+def _shared(sums: passes.Sums, penalty: Penalty, columns: Common) -> SharedModel:
+    return SharedModel.build(sums, penalty, columns)._replace(columns=Common(None))
+
+
+@program(2, 3)
+def _columns(sums: passes.Sums, ridge: Any, smooth: bool, rough: bool) -> Columns:
+    with full_precision():
+        return Columns.build(jax.tree.map(lambda array: array[0], sums), ridge, smooth, rough)
+
+
+def running(state: newton.State) -> np.ndarray:
+    return np.asarray(state.status) == Status.RUNNING.code
+
+
+@dataclass
+class Relay:
+    """What one group of a batch leaves for the next: the arrays that it `lent`, and the Gram matrix `made` from them.
+
+    The arrays are checkpointed with the group, so that a resumed batch takes the same steps.
+    """
+
+    lent: Arrays = field(default_factory=dict)
+    made: dict[tuple, Common] = field(default_factory=dict)
+
+
+@dataclass
+class Modeller:
+    task: Task
+    penalty: Penalty
+    null: Null
+    monitor: Monitor
+    name: str  # under which its passes are filed in a checkpoint
+    sample: Source | None
+    relay: Relay
+    warm: bool  # the start is near the optimum, so the first curvature will last
+
+    @property
+    def classes(self) -> int:
+        return self.null.flat.shape[1]
+
+    def _each(self, value: Any) -> np.ndarray:
+        return np.full(self.task.points.size, value)
+
+    def _mapped(self, function: Any, *args: Any) -> Any:
+        if self.penalty.smooth and self.null.coef.size <= 256:
+            return _mapped(function, *args, effort="none")
+        return _mapped(function, *args, effort="some" if self.task.points.size == 1 else "full")
+
+    def _pass(self, source: Source, lanes: Lanes, coef: Any, expected: Any, **request: Any) -> passes.Sums:
+        request |= {"convex": not self.penalty.smooth} if request else {}
+        inputs = (coef, expected, request, source.n_rows)
+        sums = self.monitor.recall(
+            self.name, inputs, lambda _: source.total(passes.sums, lanes, coef, expected, **request)
+        )
+        self.monitor.advance(source is self.task.source, "pass")
+        return sums
+
+    def sums(self, stage: Stage, state: newton.State, rebuild: bool) -> passes.Sums:
+        """A pass over all the rows at the trial, with whatever curvature it can usefully bring along."""
+        request: dict[str, Any] = {}
+        if stage.model == "shared":
+            request = {"curvature": "stiffness"} if self.classes == 1 else {}
+        elif rebuild and not stage.sampled:
+            request = {"curvature": stage.model, "rough": stage.rough}
+        expected = state.expected if stage.exact else self._each(True)
+        return self._pass(self.task.source, self.task.lanes, state.trial, expected, **request)
+
+    def model(self, stage: Stage, state: newton.State, sums: passes.Sums, first: bool) -> Model:
+        """The stage's model at the trial, from `sums` and from any further pass that it needs."""
+        lanes, yes = self.task.lanes, self._each(True)
+        source = self.sample if stage.sampled and self.sample else self.task.source
+        if stage.model == "shared":
+            if not (first and self.warm and self.relay.lent):
+                self.relay.lent = self._lender(state)
+            if "stiffness" not in sums:
+                # A K × K matrix for every row would cost K passes, and a few thousand rows give its mean.
+                few = self.task.source.sample(max(6000, 20 * self.classes))
+                sums = self._pass(few, lanes, state.trial, yes, curvature="stiffness")
+            columns = self._shared_columns(stage, source)
+            return self._mapped(_shared, sums, self.penalty, columns)._replace(columns=columns)
+        if "stiffness" not in sums:
+            sums = self._pass(source, lanes, state.trial, yes, curvature=stage.model, rough=stage.rough)
+        if stage.model == "diagonal":
+            return self._mapped(DiagonalModel.build, sums, self.penalty, self._each(source.layout.intercept))
+        if stage.model == "arrow":
+            order = np.append(np.arange(source.layout.intercept), source.layout.intercept + source.shape.positions)
+            orders = np.tile(order, (len(yes), 1))
+            return self._mapped(ArrowModel.build, sums, self.penalty, orders, state.aliased, yes & first)
+        held = pinned(self.null.flat, self.penalty.unpenalised)
+        return self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
+
+    def _lender(self, state: newton.State) -> Arrays:
+        """One lane, from the middle of those still running, lends its weights to the Gram matrix that all share."""
+        lanes = np.flatnonzero(running(state))
+        middle = lanes[len(lanes) // 2 :][:1]
+        params = {f"lent.{name}": values[middle] for name, values in self.task.lanes.params.items()}
+        return params | {
+            "lent_lane": middle,
+            "lent_coef": np.asarray(state.trial)[middle],
+            "lent_ridge": self.penalty.ridge[middle, :: self.classes],
+        }
+
+    def _shared_columns(self, stage: Stage, source: Source) -> Common:
+        """At the lender's weights, on the rows of every fold."""
+        lent, made = self.relay.lent, self.relay.made
+        if (key := (stage, lent["lent_coef"].tobytes())) not in made:
+            params = {name: lent[f"lent.{name}"] for name in self.task.lanes.params}
+            source, lane = (
+                source.for_lane(lent["lent_lane"]),
+                self.task.lanes._replace(params=params, fold=np.array([-1])),
+            )
+            gram = self._pass(source, lane, lent["lent_coef"], np.ones(1, bool), curvature="columns", rough=stage.rough)
+            made.clear()
+            made[key] = Common(_columns(gram, lent["lent_ridge"][0], self.penalty.smooth, stage.rough))
+        return made[key]
+
+    def step(
+        self, stage: Stage, state: newton.State, sums: passes.Sums, model: Model, tol: Any, max_iter: int, fresh: bool
+    ) -> newton.State:
+        """`newton.update` for each lane. A `fresh` model was made at the trial."""
+        limits = np.asarray(tol, self.null.coef.dtype), np.int32(max_iter)
+        flags = stage.exact, fresh and stage.model in ("dense", "arrow")
+        settings = newton.Settings(*map(self._each, limits + flags))
+        first_order = {key: sums[key] for key in FIRST_ORDER}
+        return self._mapped(_update, first_order, state, model, self.penalty, self.null, settings)
