@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from jaxglm.results.fits import Fits
     from jaxglm.results.sweep import Sweep
     from jaxglm.solvers.status import Status
-    from jaxglm.tables.scan import scan
+    from jaxglm.tables.files import scan
 
 __all__ = [
     "ConvergenceWarning",
@@ -49,7 +49,7 @@ _HOMES = {
     "results.fits": ("Fits",),
     "results.sweep": ("Sweep",),
     "solvers.status": ("Status",),
-    "tables.scan": ("scan",),
+    "tables.files": ("scan",),
 }
 
 

@@ -10,8 +10,7 @@ import pytest
 from pandas.testing import assert_frame_equal
 
 from jaxglm.atomic import atomic_path
-from jaxglm.tables.files import write_table
-from jaxglm.tables.scan import scan
+from jaxglm.tables.files import scan, write_table
 
 CLEAN = "y,x,g,b\n1,1234.5,a,true\n0,,é,false\n2,-0.25,a,true\n"
 EXPECTED = pd.DataFrame({"y": [1, 0, 2], "x": [1234.5, np.nan, -0.25], "g": list("aéa"), "b": [True, False, True]})

@@ -15,8 +15,8 @@ import pytest
 from formulaic.transforms import stateful_transform
 
 from jaxglm.design.coded import Coded
-from jaxglm.tables import tallies
-from jaxglm.tables.formula import FormulaEncoder, referenced_columns, text_columns
+from jaxglm.tables.formulas import FormulaEncoder, referenced_columns, text_columns
+from jaxglm.tables.formulas.batched import tallies
 
 learn = FormulaEncoder.learn
 

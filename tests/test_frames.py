@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 
 from jaxglm.design.coded import Coded
-from jaxglm.tables.frames import FrameEncoder, column, is_frame, labels, to_pandas
+from jaxglm.tables.frames import FrameEncoder, column, is_frame, labels
 
 
 def dense(encoded):
@@ -138,8 +138,7 @@ def test_polars():
             "text": ["q", "p", "p", "p"],
         }
     )
-    converted = to_pandas(frame, ["k", "x"])
-    assert converted.isna().sum().to_dict() == {"k": 1, "x": 2}
+    np.testing.assert_array_equal(column(frame, "x", "weights"), [1, np.nan, np.nan, 4])
     np.testing.assert_array_equal(column(frame, "k", "weights"), [1, 2, np.nan, 4])
     with pytest.raises(ValueError, match=r"`offset` column 'txt'.*'text'"):
         column(frame, "txt", "offset")

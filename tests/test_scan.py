@@ -11,7 +11,8 @@ import pandas as pd
 import pytest
 from pandas.testing import assert_frame_equal
 
-from jaxglm.tables.scan import prefetch, scan
+from jaxglm.tables.files import scan
+from jaxglm.tables.prefetch import prefetch
 
 
 def save(frame, path):
@@ -43,7 +44,7 @@ def test_batches_are_in_order_with_the_same_dtypes(shards):
 
 
 def test_shuffled_batches_mix_the_files(shards, monkeypatch):
-    monkeypatch.setattr("jaxglm.tables.scan._BATCH_BYTES", 64 * 100)  # so that no buffer holds a whole file
+    monkeypatch.setattr("jaxglm.tables.files.scanning._BATCH_BYTES", 64 * 100)  # so that no buffer holds a whole file
     frame, table = shards
     first, again, other = (list(table.batches(rows=100, seed=seed)) for seed in (0, 0, 1))
     for batch in first:

@@ -13,8 +13,7 @@ from jaxglm.cli.keywords import keywords
 from jaxglm.errors import unknown
 from jaxglm.inputs.schema import PER_ROW
 from jaxglm.results.record import KINDS
-from jaxglm.tables import syntax
-from jaxglm.tables.formula import check_formula
+from jaxglm.tables.formulas import check_formula, syntax
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,7 @@ import jaxglm
 from jaxglm import Fit, Fits, Sweep
 from jaxglm.cli import cache
 from jaxglm.results.prediction import tables
-from jaxglm.tables.files import write_table
-from jaxglm.tables.scan import Scan
+from jaxglm.tables.files import Scan, write_table
 
 
 def load(path: Path, trust: bool) -> Fit | Fits:

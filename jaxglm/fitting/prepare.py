@@ -48,7 +48,7 @@ def _sources(intake: Intake, layout: Layout, batch: bool) -> list[Source]:
     """One source; or for a batch of fits, one on each device if all the rows fit there."""
     devices, census, data = intake.devices, intake.census, intake.census.sample
     if intake.batches is not None:
-        from jaxglm.tables.streams import prefetch
+        from jaxglm.tables.prefetch import prefetch
 
         largest = max(devices.gather(census.largest))
         witness: list | None = None if intake.table is None else []  # files are watched by their size and date

@@ -9,8 +9,7 @@ from jaxglm.errors import listing
 from jaxglm.families import Family
 from jaxglm.families.builtin import BuiltIn
 from jaxglm.inputs.arrays import check_length, finite_range, locate, per_row
-from jaxglm.tables.frames import Gather, Labels, labels
-from jaxglm.tables.levels import as_levels, recode
+from jaxglm.tables.frames import Gather, Labels, as_levels, labels, recode
 
 MOST_CLASSES = 2048  # the solvers hold a K × K matrix for each row of a block
 

@@ -11,8 +11,7 @@ from jaxglm.families import Family
 from jaxglm.inputs import arrays
 from jaxglm.inputs.response import as_response, check_classes, check_response, find_classes
 from jaxglm.objective.layout import Data
-from jaxglm.tables.frames import Encoded, FrameEncoder, Gather, column, is_frame, labels
-from jaxglm.tables.levels import as_levels
+from jaxglm.tables.frames import Encoded, FrameEncoder, Gather, as_levels, column, is_frame, labels
 
 PER_ROW = ("weights", "freq_weights", "offset", "clusters")
 
@@ -141,7 +140,7 @@ class Schema:
     def from_json(cls, saved: Mapping[str, Any], trust: bool, context: Mapping[str, Any] | None) -> Self:
         encoder, classes = saved["encoder"], saved["classes"]
         if encoder and encoder["kind"] == "formula":
-            from jaxglm.tables.formula import FormulaEncoder
+            from jaxglm.tables.formulas import FormulaEncoder
 
             encoder = FormulaEncoder.from_json(encoder, trust=trust, context=context)
         elif encoder:
@@ -221,7 +220,7 @@ def learn(
 
 
 def _learn_formula(formula: str, frame: Any, per_row: Mapping[str, Any], coding: dict[str, Any], gather: Gather) -> Any:
-    from jaxglm.tables.formula import FormulaEncoder
+    from jaxglm.tables.formulas import FormulaEncoder
 
     if not is_frame(frame):
         raise TypeError(f"A formula needs a data frame or jaxglm.scan(...) after it, not {type(frame).__name__}.")

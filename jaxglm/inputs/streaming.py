@@ -13,8 +13,7 @@ from jaxglm.inputs.response import takes_labels
 from jaxglm.inputs.schema import Schema, Table, resolve, usable
 from jaxglm.objective.layout import Data
 from jaxglm.objective.stream import Batches
-from jaxglm.tables.frames import Gather, column, labels
-from jaxglm.tables.levels import as_levels, recode
+from jaxglm.tables.frames import Gather, as_levels, column, labels, recode
 
 BATCH_BYTES = 2**25
 SAMPLE_BYTES = 2**26
@@ -23,13 +22,13 @@ MIXED_RUNS = 64  # stretches of an array that each shuffled batch draws on
 
 
 def is_scan(data: Any) -> bool:
-    return "jaxglm.tables.scan" in sys.modules and isinstance(data, sys.modules["jaxglm.tables.scan"].Scan)
+    return "jaxglm.tables.files" in sys.modules and isinstance(data, sys.modules["jaxglm.tables.files"].Scan)
 
 
 def _frames(scan: Any, formula: str, names: list[str], verbatim: list[str]) -> Callable[..., Iterator[Any]]:
     """A reader of the columns that a model uses, with its cluster and fold labels kept as text."""
-    from jaxglm.tables.formula import referenced_columns, text_columns
-    from jaxglm.tables.scan import prefetch
+    from jaxglm.tables.formulas import referenced_columns, text_columns
+    from jaxglm.tables.prefetch import prefetch
 
     wanted, text = [*referenced_columns(formula, scan.columns), *names], [*text_columns(formula), *verbatim]
     return lambda **how: prefetch(scan.batches(wanted or scan.columns[:1], text=text, **how), 1)
@@ -47,7 +46,7 @@ def learn_files(
     formula: Any, scan: Any, per_row: Mapping[str, Any], family: Family, coding: dict[str, Any], gather: Gather
 ) -> Files:
     """Read the files for the formula's levels and transforms. `per_row` may also name the column of `folds`."""
-    from jaxglm.tables.formula import FormulaEncoder, check_formula
+    from jaxglm.tables.formulas import FormulaEncoder, check_formula
 
     if not isinstance(formula, str):
         raise TypeError("Files are fitted through a formula: fit('y ~ x', scan(...)).")

@@ -1,1 +1,4 @@
-"""Adapters from frames, formulas and files to the columns of a design."""
+"""Adapters from frames, formulas and files to the columns of a design.
+
+`formulas` builds on `frames`. `files` only yields frames, and imports neither.
+"""

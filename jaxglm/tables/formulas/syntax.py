@@ -10,7 +10,7 @@ from formulaic.errors import FormulaicError
 from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.algos import tokenize
 
-from jaxglm.tables.layout import Term
+from jaxglm.tables.frames.layout import Term
 
 # When it adds the intercept itself, formulaic's parser runs parts of the left-hand side, before anyone can check them.
 _PARSER = DefaultFormulaParser(include_intercept=False, feature_flags=DefaultFormulaParser.FeatureFlags.NONE)

@@ -4,8 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.tables.evaluation import FUNCTIONS, Call
-from jaxglm.tables.tallies import Reads, distinct_quantiles, extremes, mean_of, quantiles, recurrence, together
+from jaxglm.tables.formulas.batched.tallies import (
+    Reads,
+    distinct_quantiles,
+    extremes,
+    mean_of,
+    quantiles,
+    recurrence,
+    together,
+)
+from jaxglm.tables.formulas.evaluation import FUNCTIONS, Call
 
 State = dict[Any, Any]
 

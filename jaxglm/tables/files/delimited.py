@@ -1,9 +1,6 @@
-"""One CSV or TSV file: find its header, then let DuckDB stream its rows."""
+"""One CSV or TSV file, whose rows DuckDB streams."""
 
-import csv
 import glob
-import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -13,53 +10,12 @@ from typing import Any
 import duckdb
 import pyarrow as pa
 
-from jaxglm.tables import cells
-from jaxglm.tables.cells import Column, Kind, Options, literal
+from jaxglm.tables.files import cells
+from jaxglm.tables.files.cells import Options, literal
+from jaxglm.tables.files.formats import Column, Kind
+from jaxglm.tables.files.header import find_header
 
-_SEPARATORS = "\t;,|"
-_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
-_DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,(\d{1,2}|\d{4,})")
 _MAX_THREADS = 8  # each holds its own buffers
-
-
-def _split(lines: list[str], separator: str) -> list[list[str]]:
-    return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
-
-
-def _width(rows: list[list[str]]) -> int:
-    """The usual number of cells in a row, judged below any title."""
-    widths = [len(row) for row in rows if any(row)]
-    counts = Counter(widths[len(widths) // 2 :])
-    return max(counts, key=lambda width: (counts[width], width), default=0)
-
-
-def _separator(lines: list[str]) -> str:
-    """The separator that cuts the most lines into the same number of cells."""
-
-    def agreement(separator: str) -> int:
-        rows = _split(lines, separator)
-        width = _width(rows)
-        return sum(len(row) == width for row in rows) if width > 1 else 0
-
-    return max(_SEPARATORS, key=agreement)
-
-
-def _reach(row: list[str]) -> int:
-    """The number of cells up to the last filled one."""
-    return max((i + 1 for i, cell in enumerate(row) if cell), default=0)
-
-
-def _header_index(rows: list[list[str]]) -> int:
-    """The first row that spans the table, unless it holds numbers: then what precedes it is no title.
-
-    DuckDB's sniffer is not asked, since it takes data rows for titles when rows are ragged.
-    """
-    width = _width(rows)
-    span = max(_reach(row) for row in rows if len(row) <= width)
-    index = next(i for i, row in enumerate(rows) if _reach(row) == span)
-    if any(_NUMBER.fullmatch(cell) for cell in rows[index]):
-        return next(i for i, row in enumerate(rows) if any(row))
-    return index
 
 
 @contextmanager
@@ -89,17 +45,8 @@ class DelimitedFile:
 
     def __init__(self, path: Path, head: list[str], options: Options) -> None:
         self._path, self._options = path, options
-        self._separator = options.separator or _separator(head)
-        rows = _split(head, self._separator)
-        if not any(map(any, rows[options.skip :])):
-            raise ValueError("it is empty.")
-        top = options.skip or 0
-        index = _header_index(rows) if options.skip is None else next(i for i in range(top, len(rows)) if any(rows[i]))
-        self._skip = index + 1
-        self._decimal_commas = any(_DECIMAL_COMMA.fullmatch(cell) for row in rows[self._skip :] for cell in row)
-        self._width = len(rows[index])
-        used = max(map(_reach, rows[index:]))  # separators at the end of every line make no column
-        self.names = [name or f"Unnamed: {i}" for i, name in enumerate(rows[index][:used])]
+        self._header = find_header(head, options.separator, options.skip)
+        self.names = self._header.names
         self.columns: dict[str, Column] = {}
         self._rows = 0
 
@@ -116,7 +63,9 @@ class DelimitedFile:
         for j, name in enumerate(names):
             count = counts.get(j, {"rows": 0, "filled": 0})
             self._rows = count["rows"]
-            self.columns[name] = cells.judge(count, partial(self._ask, name), self._options, self._decimal_commas)
+            self.columns[name] = cells.judge(
+                count, partial(self._ask, name), self._options, self._header.decimal_commas
+            )
 
     def rows(self, part: int) -> int:
         return self._rows
@@ -137,14 +86,15 @@ class DelimitedFile:
 
         Errors can be ignored once `survey` has shown that the only malformed lines are blank ones.
         """
-        keys = [f"c{i}" for i in range(self._width)]
+        header = self._header
+        keys = [f"c{i}" for i in range(header.width)]
         filled = " OR ".join(f"trim({key}) <> ''" for key in keys)
         if len(keys) == 1:
             filled += " OR c0 = ''"  # a lone "" is how pandas writes a missing value in the only column
         return f"""
             read_csv(
-                {literal(glob.escape(str(self._path)))}, auto_detect = false, header = false, skip = {self._skip},
-                delim = {literal(self._separator)}, quote = '"', escape = '"', allow_quoted_nulls = false,
+                {literal(glob.escape(str(self._path)))}, auto_detect = false, header = false, skip = {header.skip},
+                delim = {literal(header.separator)}, quote = '"', escape = '"', allow_quoted_nulls = false,
                 columns = {dict.fromkeys(keys, "VARCHAR")}, hive_partitioning = false, {on_error} = true,
                 buffer_size = 4194304
             ) WHERE CASE WHEN {filled} THEN true END"""
@@ -158,7 +108,7 @@ class DelimitedFile:
     def _check_rejects(self, connection: duckdb.DuckDBPyConnection) -> None:
         rejected = connection.execute(
             "SELECT line, error_type, csv_line FROM reject_errors WHERE trim(csv_line, ?) <> '' ORDER BY line LIMIT 1",
-            [self._separator + " \t\r\n"],
+            [self._header.separator + " \t\r\n"],
         ).fetchone()
         if rejected is None:
             return
@@ -166,12 +116,12 @@ class DelimitedFile:
         if error == "INVALID ENCODING":
             raise UnicodeError(f"line {line}")
         cause = {
-            "MISSING COLUMNS": f"has fewer cells than the header's {self._width}",
-            "TOO MANY COLUMNS": f"has more cells than the header's {self._width}",
+            "MISSING COLUMNS": f"has fewer cells than the header's {self._header.width}",
+            "TOO MANY COLUMNS": f"has more cells than the header's {self._header.width}",
             "UNQUOTED VALUE": "has an unmatched quote",
             "LINE SIZE OVER MAXIMUM": "is longer than 2 MB, or has an unmatched quote",
         }.get(error, "is malformed, or ends differently from the lines above it")
         raise ValueError(
             f"line {line} {cause}: {text.strip()[:80]!r}. Correct or remove it. If the header is not on line "
-            f"{self._skip} or the separator is not {self._separator!r}, pass skip= or separator=."
+            f"{self._header.skip} or the separator is not {self._header.separator!r}, pass skip= or separator=."
         )

@@ -12,10 +12,10 @@ import pandas as pd
 from formulaic.transforms import TRANSFORMS
 
 from jaxglm.errors import unknown, warn
-from jaxglm.tables import columns as cols
-from jaxglm.tables import safety
-from jaxglm.tables.factors import Categories, Numbers, categorical, interpret
-from jaxglm.tables.syntax import Column, Formula, dotted, local_names
+from jaxglm.tables.formulas import safety
+from jaxglm.tables.formulas.factors import Categories, Numbers, categorical, interpret
+from jaxglm.tables.formulas.syntax import Column, Formula, dotted, local_names
+from jaxglm.tables.frames import columns as cols
 
 # `lag` would step over dropped rows, and `hashed` builds an indicator matrix.
 FUNCTIONS: dict[str, Any] = (

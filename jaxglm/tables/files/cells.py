@@ -5,7 +5,9 @@ A sample would miss the one `#DIV/0!` or 1.5 far down a file, so nothing here sa
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
+
+from jaxglm.tables.files.formats import Column, Kind
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", r"\N")
 
@@ -15,8 +17,6 @@ _SIGNS = r"(?:[-+−()%‰'\p{Sc}\pZ]|USD|EUR|GBP|CHF|R\$|kr)*"
 _AMOUNT = rf"{_SIGNS}[.,]?\pN+(?:,\d\d)*(?:[.,'’\pZ]\d{{3}})*(?:[.,．]\pN*)?(?:[eE][-+]?\d+)?{_SIGNS}"
 _MEASURE = r"[-+<>~]?\d+[.,]\d+\pZ?[\pL°/²³]{0,5}"  # 2.5 kg; a whole number with a unit is often a label
 _PLACEHOLDER = r"#[A-Z/0]+[!?]|[^\pL\pN]+"  # a spreadsheet's error, or a dash or dot for "no value"
-
-Kind = Literal["empty", "integer", "float", "boolean", "text"]
 
 
 @dataclass(frozen=True)
@@ -45,17 +45,6 @@ class Options:
     def marks(self) -> list[str]:
         """The decimal marks that these options allow."""
         return [m for m, groups in _GROUPING.items() if self.decimal in (None, m) and self.thousands in (None, *groups)]
-
-
-@dataclass(frozen=True)
-class Column:
-    """What one file holds in one column."""
-
-    kind: Kind
-    has_missing: bool
-    mark: str | None = None  # the decimal mark, where numbers need more than a plain cast
-    levels: tuple[str, ...] | None = None  # the categories that the file declares, in its order
-    fault: Callable[[], str] | None = None  # for text that looks meant as numbers: finds and words the cause
 
 
 def literal(text: str) -> str:

@@ -16,11 +16,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from jaxglm.errors import listing, unknown
-from jaxglm.tables.cells import MISSING, Column, Kind, Options
-from jaxglm.tables.files import FORMATS, TableFile, extension
-from jaxglm.tables.streams import interleave, prefetch, recut
-
-__all__ = ["Scan", "prefetch", "scan"]
+from jaxglm.tables.files.cells import MISSING, Options
+from jaxglm.tables.files.formats import FORMATS, Column, Kind, extension
+from jaxglm.tables.files.mixing import interleave, recut
+from jaxglm.tables.files.reading import TableFile
 
 _BATCH_BYTES = 32 << 20
 _LANES = 8  # files or row groups that a shuffled pass reads at once

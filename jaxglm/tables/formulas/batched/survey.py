@@ -9,14 +9,13 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from jaxglm.tables import columns as cols
-from jaxglm.tables.evaluation import Call, Evaluated, Evaluator
-from jaxglm.tables.factors import Categories, Numbers
-from jaxglm.tables.frames import Gather
-from jaxglm.tables.levels import Level, census, factorize, merge_censuses, plain
-from jaxglm.tables.safety import offender
-from jaxglm.tables.states import learn_state
-from jaxglm.tables.tallies import Tally
+from jaxglm.tables.formulas.batched.states import learn_state
+from jaxglm.tables.formulas.batched.tallies import Tally
+from jaxglm.tables.formulas.evaluation import Call, Evaluated, Evaluator
+from jaxglm.tables.formulas.factors import Categories, Numbers
+from jaxglm.tables.formulas.safety import offender
+from jaxglm.tables.frames import columns as cols
+from jaxglm.tables.frames.levels import Gather, Level, census, factorize, merge_censuses, plain
 
 Batch = tuple[Any, np.ndarray | None]  # a frame, and which of its rows are usable
 

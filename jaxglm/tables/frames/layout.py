@@ -13,7 +13,7 @@ import numpy as np
 
 from jaxglm.design.coded import Coded
 from jaxglm.errors import unknown
-from jaxglm.tables.levels import Labels, Level, recode
+from jaxglm.tables.frames.levels import Labels, Level, recode
 
 MAX_COLUMNS = 50_000_000  # in one term: beyond this the names alone would fill the memory
 UNSEEN_REMEDY = 'To score such rows as the reference level, pass unseen="reference".'

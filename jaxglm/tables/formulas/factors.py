@@ -9,9 +9,9 @@ from formulaic.transforms.contrasts import Contrasts, CustomContrasts, Treatment
 from formulaic.utils.sentinels import UNSET
 
 from jaxglm.errors import unknown
-from jaxglm.tables import columns as cols
-from jaxglm.tables.layout import Coding
-from jaxglm.tables.levels import Level, plain
+from jaxglm.tables.frames import columns as cols
+from jaxglm.tables.frames.layout import Coding
+from jaxglm.tables.frames.levels import Level, plain
 
 
 class Numbers(NamedTuple):

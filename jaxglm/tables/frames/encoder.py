@@ -1,24 +1,14 @@
 """A pandas or polars frame as a design: numbers as they are, and text as integer codes."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from jaxglm.errors import listing
-from jaxglm.tables import columns as cols
-from jaxglm.tables.columns import column, is_frame, to_pandas
-from jaxglm.tables.layout import Coding, Encoded, Layout, Term, Value
-from jaxglm.tables.levels import Labels, Level, census, factorize, labels, merge_censuses, plain
-
-__all__ = ["Encoded", "FrameEncoder", "Gather", "Labels", "alone", "column", "is_frame", "labels", "to_pandas"]
-
-Gather = Callable[[Any], list[Any]]  # takes this process's JSON value, and returns every process's
-
-
-def alone(value: Any) -> list[Any]:
-    """The `gather` of a single process."""
-    return [value]
+from jaxglm.tables.frames import columns as cols
+from jaxglm.tables.frames.layout import Coding, Encoded, Layout, Term, Value
+from jaxglm.tables.frames.levels import Gather, Labels, Level, alone, census, factorize, merge_censuses, plain
 
 
 class FrameEncoder:
@@ -89,7 +79,7 @@ class FrameEncoder:
         }
 
     @classmethod
-    def from_json(cls, saved: Mapping[str, Any], *, trust: bool = False) -> Self:
+    def from_json(cls, saved: Mapping[str, Any]) -> Self:
         """The saved encoder. It holds no code, so it needs no trust."""
         return cls(saved["columns"], saved["contents"], saved["levels"], saved["intercept"], saved["drop_first"])
 

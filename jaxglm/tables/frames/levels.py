@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from jaxglm.errors import listing
-from jaxglm.tables.columns import as_series, is_categorical, is_numeric, tidy
+from jaxglm.tables.frames.columns import as_series, is_categorical, is_numeric, tidy
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Level = str | int | float | bool
+Gather = Callable[[Any], list[Any]]  # takes this process's JSON value, and returns every process's
 
 
 class Labels(NamedTuple):
@@ -73,6 +74,11 @@ def recode(found: Labels, levels: Sequence[Level], what: str, otherwise: int | N
             f"{what} has unseen levels: {listing(new)}. The model knows only {listing(levels)}. {remedy}".strip()
         )
     return _renumber(found.codes, np.array([places.get(level, otherwise) for level in present], int))
+
+
+def alone(value: Any) -> list[Any]:
+    """The `gather` of a single process."""
+    return [value]
 
 
 def census(series: pd.Series, found: Labels) -> dict[str, Any]:

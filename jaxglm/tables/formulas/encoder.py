@@ -2,24 +2,22 @@
 
 import copy
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
 
 from jaxglm.errors import listing
-from jaxglm.tables import columns as cols
-from jaxglm.tables import safety
-from jaxglm.tables.evaluation import Evaluated, Evaluator, outside_names
-from jaxglm.tables.factors import Categories, Numbers
-from jaxglm.tables.frames import Gather, alone
-from jaxglm.tables.layout import Coding, Encoded, Layout, Value
-from jaxglm.tables.levels import Labels, Level, as_levels, factorize, plain, recode
-from jaxglm.tables.survey import Batch, Source, Survey
-from jaxglm.tables.syntax import Formula, parse, referenced_columns, text_columns
-
-__all__ = ["FormulaEncoder", "check_formula", "referenced_columns", "text_columns"]
+from jaxglm.tables.formulas import safety
+from jaxglm.tables.formulas.batched.survey import Batch, Source, Survey
+from jaxglm.tables.formulas.evaluation import Evaluated, Evaluator, outside_names
+from jaxglm.tables.formulas.factors import Categories, Numbers
+from jaxglm.tables.formulas.packing import pack, pack_constants, unpack
+from jaxglm.tables.formulas.syntax import Formula, parse
+from jaxglm.tables.frames import columns as cols
+from jaxglm.tables.frames.layout import Coding, Encoded, Layout, Value
+from jaxglm.tables.frames.levels import Gather, Labels, Level, alone, as_levels, factorize, plain, recode
 
 Response = np.ndarray | Labels | None
 
@@ -166,14 +164,14 @@ class FormulaEncoder:
 
     def to_json(self) -> dict[str, Any]:
         """Everything learned, as JSON values. The caller's constants are included, but of its functions only names."""
-        constants = _constants(self._evaluator.context)
+        constants = pack_constants(self._evaluator.context)
         return {
             "formula": self.formula,
             "columns": [plain(name) for name in self._columns],
             "dot": self._parsed.dot,
             "contents": self._contents,
             "codings": [self._layout.codings[factor]._asdict() for factor in self._parsed.factors],
-            "states": _pack(self._evaluator.states),
+            "states": pack(self._evaluator.states),
             "constants": constants,
             "needs": [name for name in self._evaluator.context if name not in constants] + self._lacking,
             "intercept": self.intercept,
@@ -189,9 +187,9 @@ class FormulaEncoder:
         parsed = _checked(saved["formula"], names, saved["dot"], trust)
         given = {name: context[name] for name in saved["needs"] if trust and context and name in context}
         lacking = [name for name in saved["needs"] if name not in given]
-        known = {name: _unpack(value) for name, value in saved["constants"].items()} | given
+        known = {name: unpack(value) for name, value in saved["constants"].items()} | given
         used = {} if lacking else outside_names(parsed, names, known, trust)
-        evaluator = Evaluator(parsed, known if lacking else used, _unpack(saved["states"]))
+        evaluator = Evaluator(parsed, known if lacking else used, unpack(saved["states"]))
         codings = {factor: Coding(**c) for factor, c in zip(parsed.factors, saved["codings"], strict=True)}
         settings = saved["intercept"], saved["drop_first"]
         return cls(evaluator, saved["columns"], saved["contents"], codings, *settings, lacking)
@@ -216,7 +214,7 @@ def _evaluator(
     parsed = _checked(formula, [*names, *arrays], [name for name in names if name not in excluded], trust)
     used = outside_names(parsed, names, context if trust and context else {}, trust)
     # Copied, so that the caller's later changes to a list of knots cannot reach the predictions.
-    return Evaluator(parsed, used | {name: copy.deepcopy(used[name]) for name in _constants(used)}, {})
+    return Evaluator(parsed, used | {name: copy.deepcopy(used[name]) for name in pack_constants(used)}, {})
 
 
 def _values(found: Evaluated, labelled: Sequence[str]) -> dict[str, Value]:
@@ -236,43 +234,6 @@ def _no_rows(columns: Mapping[str, pd.Series], n_rows: int) -> ValueError:
     if empty := [name for name, series in columns.items() if series.isna().all()]:
         return ValueError(f"No rows are left to fit: every value is missing in {listing(empty)}.")
     return ValueError("No rows are left to fit: each has a missing value, or a term that evaluates to NaN.")
-
-
-def _constants(context: Mapping[str, Any]) -> dict[str, Any]:
-    """Those of the caller's variables that are plain data, packed."""
-    packed = {}
-    for name, value in context.items():
-        with suppress(ValueError):
-            packed[name] = _pack(value)
-    return packed
-
-
-def _pack(value: Any) -> Any:
-    """As JSON values, keeping what JSON would lose: arrays, tuples, infinities and keys that are not text."""
-    value = value.item() if isinstance(value, np.generic) else value
-    if isinstance(value, float) and not np.isfinite(value):
-        return {"float": str(value)}
-    if value is None or isinstance(value, Level):
-        return value
-    if isinstance(value, list):
-        return [_pack(item) for item in value]
-    if isinstance(value, tuple):
-        return {"tuple": _pack(list(value))}
-    if isinstance(value, np.ndarray):
-        return {"array": _pack(value.tolist())}
-    if isinstance(value, dict):
-        return {"dict": [[_pack(key), _pack(item)] for key, item in value.items()]}
-    raise ValueError(f"A transform's state holds a {type(value).__name__}, which cannot be saved as JSON.")
-
-
-def _unpack(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_unpack(item) for item in value]
-    if isinstance(value, dict):
-        [(kind, content)] = value.items()
-        makers: dict[str, Any] = {"float": float, "tuple": tuple, "array": np.array, "dict": dict}
-        return makers[kind](_unpack(content))
-    return value
 
 
 def check_formula(

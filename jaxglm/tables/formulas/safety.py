@@ -4,7 +4,7 @@ import ast
 
 import numpy as np
 
-from jaxglm.tables.syntax import Column, Formula, dotted
+from jaxglm.tables.formulas.syntax import Column, Formula, dotted
 
 # Functions of one row at a time, with the number of arguments that each takes: a further one would be written to.
 _UFUNCS = (

@@ -6,7 +6,7 @@ pandas is imported only when it is used, so that a fit to arrays never pays for 
 from __future__ import annotations
 
 import sys
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -58,17 +58,6 @@ def select(frame: Any, wanted: Iterable[Hashable], what: str = "column") -> dict
 def read(frame: Any, wanted: Iterable[Hashable]) -> dict[str, pd.Series]:
     """The wanted columns, tidied."""
     return {name: tidy(series, f"Column {name!r}") for name, series in select(frame, wanted).items()}
-
-
-def to_pandas(frame: Any, columns: Sequence[Hashable] | None = None) -> pd.DataFrame:
-    """The wanted columns (by default, all) as a pandas frame, sharing memory where it can."""
-    import pandas as pd
-
-    if columns is None and isinstance(frame, pd.DataFrame):
-        return frame
-    wanted = list(dict.fromkeys(column_names(frame) if columns is None else columns))
-    found = select(frame, wanted)
-    return pd.DataFrame({name: found[str(name)] for name in wanted}, index=pd.RangeIndex(len(frame)), copy=False)
 
 
 def column(frame: Any, name: Hashable, argument: str) -> np.ndarray:
