@@ -10,8 +10,6 @@ T = TypeVar("T")
 
 def prefetch(iterator: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
     """The same items, made in a background thread that stays at most `depth` ahead. Its errors are raised here."""
-    if depth < 1:
-        raise ValueError(f"depth must be at least 1, not {depth}.")
     ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
     room, stopped = threading.Semaphore(depth), threading.Event()
 

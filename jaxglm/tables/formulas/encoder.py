@@ -133,13 +133,10 @@ class FormulaEncoder:
                 f"The formula {self.formula!r} uses {listing(self._lacking)}, which could not be saved with it. "
                 "Supply them in `context` when loading, with trust=True."
             )
-        columns, kept = cols.complete(cols.read(frame, self._parsed.columns(factors)), len(frame), usable)
-        cols.check_contents(columns, self._contents)
-        found = self._evaluator.evaluate(factors, columns, len(frame) if kept is None else len(kept))
+        columns = cols.read(frame, self._parsed.columns(factors))
+        found = self._evaluator.evaluate(factors, columns, len(frame), usable, contents=self._contents)
         if found.waiting and found.n_rows:
             raise ValueError(f"The saved model lacks the training state of {found.waiting[0].factor!r}.")
-        if kept is not None:
-            found = found._replace(kept=kept if found.kept is None else kept[found.kept])
         labelled = [factor for factor in factors if self._layout.codings[factor].levels is not None]
         return found, _values(found, labelled) if found.n_rows else {}, columns
 

@@ -105,6 +105,7 @@ class Evaluator:
         n_rows: int,
         usable: np.ndarray | None = None,
         *,
+        contents: Mapping[str, str] | None = None,
         learn: bool = False,
         drop: bool = True,
     ) -> Evaluated:
@@ -112,8 +113,7 @@ class Evaluator:
 
         A transform without a state learns one from these rows if `learn`, and otherwise ends the evaluation.
         """
-        columns, kept = cols.complete(columns, n_rows, usable)
-        n_rows = n_rows if kept is None else len(kept)
+        columns, kept, n_rows = cols.complete(columns, n_rows, usable, contents)
         todo, released = list(factors), set[str]()
         values: dict[str, Numbers | Categories] = {}
         waiting: list[Call] = []

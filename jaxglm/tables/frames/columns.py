@@ -166,16 +166,6 @@ def content(series: pd.Series) -> str:
     return "numbers" if is_numeric(series.dtype.categories if is_categorical(series) else series) else "text"
 
 
-def check_contents(columns: Mapping[str, pd.Series], expected: Mapping[str, str]) -> None:
-    """Refuse numbers in place of text, and the reverse: 1 would quietly differ from "1"."""
-    for name, series in columns.items():
-        if len(series) and content(series) != expected[name]:
-            raise ValueError(
-                f"Column {name!r} holds {content(series)} here, but {expected[name]} in the rows that the model "
-                f"learned from. Convert it to {expected[name]}."
-            )
-
-
 def take(series: pd.Series, rows: np.ndarray) -> pd.Series:
     """The rows at these positions."""
     import pandas as pd
@@ -185,18 +175,27 @@ def take(series: pd.Series, rows: np.ndarray) -> pd.Series:
 
 
 def complete(
-    columns: dict[str, pd.Series], n_rows: int, usable: np.ndarray | None = None
-) -> tuple[dict[str, pd.Series], np.ndarray | None]:
-    """The usable rows that have no missing value, and their positions (None for all)."""
+    columns: dict[str, pd.Series], n_rows: int, usable: np.ndarray | None, contents: Mapping[str, str] | None
+) -> tuple[dict[str, pd.Series], np.ndarray | None, int]:
+    """The usable rows that have no missing value, their positions (None for all), and their number.
+
+    Where `contents` were learned, numbers in place of text are refused, and the reverse: 1 would differ from "1".
+    """
     missing = np.zeros(n_rows, bool) if usable is None else ~np.asarray(usable, bool)
     if missing.shape != (n_rows,):
         raise ValueError(f"`usable` has shape {missing.shape}, but the frame has {n_rows} rows.")
     for series in columns.values():
         missing |= np.asarray(series.array.isna())
-    if not missing.any():
-        return columns, None
-    kept = np.flatnonzero(~missing)
-    return {name: take(series, kept) for name, series in columns.items()}, kept
+    kept = np.flatnonzero(~missing) if missing.any() else None
+    if kept is not None:
+        columns, n_rows = {name: take(series, kept) for name, series in columns.items()}, len(kept)
+    for name, series in columns.items():
+        if contents and n_rows and content(series) != contents[name]:
+            raise ValueError(
+                f"Column {name!r} holds {content(series)} here, but {contents[name]} in the rows that the model "
+                f"learned from. Convert it to {contents[name]}."
+            )
+    return columns, kept, n_rows
 
 
 def precision(columns: Iterable[pd.Series]) -> type[np.floating]:

@@ -59,9 +59,7 @@ class FrameEncoder:
 
     def encode(self, frame: Any, *, unseen: str = "error") -> Encoded:
         """The design columns of a frame's complete rows."""
-        columns, kept = cols.complete(cols.read(frame, self.columns), len(frame))
-        n_rows = len(frame) if kept is None else len(kept)
-        cols.check_contents(columns, self._contents)
+        columns, kept, n_rows = cols.complete(cols.read(frame, self.columns), len(frame), None, self._contents)
         values = {
             name: factorize(series) if name in self._levels else _value(name, series)
             for name, series in columns.items()

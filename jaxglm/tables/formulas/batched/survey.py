@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 
 from jaxglm.tables.formulas.batched.states import learn_state
-from jaxglm.tables.formulas.batched.tallies import Tally
+from jaxglm.tables.formulas.batched.tallies import Tally, together
 from jaxglm.tables.formulas.evaluation import Call, Evaluated, Evaluator
 from jaxglm.tables.formulas.factors import Categories, Numbers
 from jaxglm.tables.formulas.safety import offender
@@ -58,7 +58,6 @@ class Survey:
         row = self._shared_row()
         self.contents = {name: cols.content(series) for name, series in row.items()}
         self.levels: dict[str, list[Level]] = {}
-        counted = False
         while True:
             self.example, waiting, _, _ = evaluator.evaluate(self._factors, row, 1, drop=False)
             labelled = [f for f, v in self.example.items() if isinstance(v, Categories) and v.levels is None]
@@ -66,9 +65,9 @@ class Survey:
                 break
             # The levels can share this read, unless what follows may still drop rows.
             last = all(call.outermost and call.settings.get("extrapolation") != "na" for call in waiting)
-            counted = self._learn(waiting, labelled if last else [])
-        if labelled and not (counted and set(labelled) <= set(self.levels)):
-            self._read({}, labelled)
+            self._learn(waiting, labelled if last else [])
+        if any(factor not in self.levels for factor in labelled):
+            self._read([], labelled)
 
     def _shared_row(self) -> dict[str, pd.Series]:
         mine = None
@@ -99,53 +98,42 @@ class Survey:
                     "Use center, scale, poly, bs or cr with fixed arguments, or compute it beforehand."
                 )
 
-    def _learn(self, calls: list[Call], labelled: list[str]) -> bool:
-        """Learn these calls' states with shared reads. Returns whether the levels were found on the way."""
-        learners = {call.key: learn_state(call) for call in calls}
-        answers: dict[str, Any] = dict.fromkeys(learners)
-        states, counted = {}, False
-        while True:
-            asked = {}
-            for key, answer in answers.items():
-                try:
-                    asked[key] = learners[key].send(answer)
-                except StopIteration as stop:
-                    states[key] = stop.value
-            if not asked:
-                self._evaluator.states.update(states)
-                return counted
-            answers = self._read(asked, [] if counted else labelled)
-            counted = bool(labelled)
+    def _learn(self, calls: list[Call], labelled: list[str]) -> None:
+        """Learn these calls' states with shared reads. The first read also finds the labelled factors' levels."""
+        keys = [call.key for call in calls]
+        reads = together(*map(learn_state, calls))
+        try:
+            tallies = next(reads)
+            while True:
+                tallies = reads.send(self._read([(keys[tally.asker], tally) for tally in tallies], labelled))
+                labelled = []
+        except StopIteration as stop:
+            self._evaluator.states.update(zip(keys, stop.value, strict=True))
 
-    def _read(self, asked: dict[str, list[Tally]], labelled: list[str]) -> dict[str, list[Any]]:
-        """One read of the data, on every process: totals the tallies, and finds the labelled factors' levels."""
-        totals: dict[str, list[Any]] = {key: [None] * len(tallies) for key, tallies in asked.items()}
+    def _read(self, asked: list[tuple[str, Tally]], labelled: list[str]) -> list[Any]:
+        """One read, on every process: totals each tally over its call's data, and finds these factors' levels."""
+        totals: list[Any] = [None] * len(asked)
         censuses: dict[str, Any] = dict.fromkeys(labelled)
         n_rows = 0
         with closing(self._source):
             for frame, usable in self._source.read():
-                columns, kept = cols.complete(cols.read(frame, self._columns), len(frame), usable)
-                cols.check_contents(columns, self.contents)
-                found = self._evaluator.evaluate(self._factors, columns, len(frame) if kept is None else len(kept))
+                columns = cols.read(frame, self._columns)
+                found = self._evaluator.evaluate(self._factors, columns, len(frame), usable, contents=self.contents)
                 if not found.n_rows:
                     continue
                 n_rows += found.n_rows
-                for call in found.waiting:
-                    for place, tally in enumerate(asked.get(call.key, [])):
-                        totals[call.key][place] = tally.add(totals[call.key][place], call.x)
+                data = {call.key: call.x for call in found.waiting}
+                totals = [tally.add(total, data[key]) for (key, tally), total in zip(asked, totals, strict=True)]
                 for factor in labelled:
                     series = found.values[factor].labels()
                     censuses[factor] = merge_censuses([censuses[factor], census(series, factorize(series))])
-        lists = {key: [t and [np.asarray(part).tolist() for part in t] for t in each] for key, each in totals.items()}
+        lists = [total and [np.asarray(part).tolist() for part in total] for total in totals]
         shares = self._gather({"n_rows": n_rows, "totals": lists, "censuses": censuses})
         if not any(share["n_rows"] for share in shares):
             raise _no_rows()
         for factor in labelled:
             self.levels[factor] = merge_censuses(share["censuses"][factor] for share in shares)["levels"]
-        return {
-            key: [tally.total([share["totals"][key][place] for share in shares]) for place, tally in enumerate(tallies)]
-            for key, tallies in asked.items()
-        }
+        return [tally.total([share["totals"][place] for share in shares]) for place, (_, tally) in enumerate(asked)]
 
 
 def _last_row(found: Evaluated) -> dict[str, tuple[Any, list[float]]]:

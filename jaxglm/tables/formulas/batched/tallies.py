@@ -23,6 +23,7 @@ class Tally(NamedTuple):
     merge: Callable[[list[Summary]], Summary]
     low: float = -np.inf
     high: float = np.inf
+    asker: int = 0  # which of the statistics that run `together` wants it
 
     def add(self, total: Summary | None, x: np.ndarray) -> Summary | None:
         x = x[(x >= self.low) & (x <= self.high)]
@@ -37,20 +38,21 @@ Reads = Generator[list[Tally], list[Any], T]
 
 
 def together(*statistics: Reads[Any]) -> Reads[list[Any]]:
-    """Several statistics of one column, sharing their reads."""
+    """Several statistics, sharing their reads."""
     results: list[Any] = [None] * len(statistics)
     answers: dict[int, Any] = dict.fromkeys(range(len(statistics)))
     while True:
-        asked = {}
+        asked: list[Tally] = []
         for place, answer in answers.items():
             try:
-                asked[place] = statistics[place].send(answer)
+                asked += [tally._replace(asker=place) for tally in statistics[place].send(answer)]
             except StopIteration as stop:
                 results[place] = stop.value
         if not asked:
             return results
-        totals = iter((yield [tally for tallies in asked.values() for tally in tallies]))
-        answers = {place: [next(totals) for _ in tallies] for place, tallies in asked.items()}
+        answers = {}
+        for tally, total in zip(asked, (yield asked), strict=True):
+            answers.setdefault(tally.asker, []).append(total)
 
 
 def _joined(summaries: list[Summary], part: int) -> np.ndarray:
