@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxglm.tables.files.formats import Column, Kind
+from jaxglm.tables.files.kinds import Column, Kind
 
 MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", r"\N")
 

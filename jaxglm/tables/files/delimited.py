@@ -12,8 +12,8 @@ import pyarrow as pa
 
 from jaxglm.tables.files import cells
 from jaxglm.tables.files.cells import Options, literal
-from jaxglm.tables.files.formats import Column, Kind
 from jaxglm.tables.files.header import find_header
+from jaxglm.tables.files.kinds import Column, Kind
 
 _MAX_THREADS = 8  # each holds its own buffers
 

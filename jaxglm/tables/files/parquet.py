@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from jaxglm.tables.files.formats import Column, Kind
+from jaxglm.tables.files.kinds import Column, Kind
 
 
 def _kind(name: str, declared: pa.DataType) -> Kind:

@@ -18,8 +18,9 @@ import pyarrow as pa
 from jaxglm.errors import listing
 from jaxglm.tables.files.cells import Options
 from jaxglm.tables.files.delimited import DelimitedFile
-from jaxglm.tables.files.formats import CODECS, FORMATS, PARQUET, Kind, extension
+from jaxglm.tables.files.kinds import Kind
 from jaxglm.tables.files.parquet import ParquetFile
+from jaxglm.tables.files.paths import CODECS, FORMATS, PARQUET, extension
 
 _ARROW = {"integer": pa.int64(), "boolean": pa.bool_(), "text": pa.large_string()}
 _HEAD_LINES = 200

@@ -2,10 +2,8 @@
 
 import codecs
 import dataclasses
-import glob
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,14 +15,13 @@ import pyarrow.compute as pc
 
 from jaxglm.errors import listing, unknown
 from jaxglm.tables.files.cells import MISSING, Options
-from jaxglm.tables.files.formats import FORMATS, Column, Kind, extension
+from jaxglm.tables.files.kinds import Column, Kind
 from jaxglm.tables.files.mixing import interleave, recut
+from jaxglm.tables.files.paths import PathLike, expand
 from jaxglm.tables.files.reading import TableFile
 
 _BATCH_BYTES = 32 << 20
 _LANES = 8  # files or row groups that a shuffled pass reads at once
-
-PathLike = str | os.PathLike[str]
 
 
 def scan(
@@ -54,7 +51,7 @@ def scan(
         raise ValueError(f"Unknown encoding {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'.") from None
     encoding = None if codec.startswith("utf-8") else codec
     options = Options(decimal, thousands, encoding, separator, skip, tuple(map(str, _listed(missing))))
-    paths = [path.absolute() for one in _listed(source) for path in _expand(one)]
+    paths = [path.absolute() for one in _listed(source) for path in expand(one)]
     if not paths:
         raise ValueError("scan needs at least one file.")
     return Scan(paths, options)
@@ -62,31 +59,6 @@ def scan(
 
 def _listed(items: Any) -> list[Any]:
     return [items] if isinstance(items, str | os.PathLike) else list(items)
-
-
-def _expand(source: PathLike) -> list[Path]:
-    name = os.path.expanduser(source)
-    if re.match(r"\w[\w+.-]+://", name):
-        raise ValueError(f"Cannot read '{name}': only local files can be read. Download it first.")
-    found = []
-    for path in map(Path, [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))):
-        found += _tables_in(path) if path.is_dir() else [path]
-    if not found:
-        raise ValueError(f"No CSV, TSV or Parquet file matches '{name}' (from '{Path.cwd()}').")
-    if odd := [path for path in found if not path.is_file()]:
-        raise ValueError(f"Cannot read '{odd[0]}': it is not a regular file. Save the data to one first.")
-    return list(dict.fromkeys(found))
-
-
-def _tables_in(folder: Path) -> list[Path]:
-    """The table files below a folder, less the hidden ones and the _underscored ones that Spark leaves."""
-    return sorted(
-        path
-        for path in folder.rglob("*")
-        if extension(path) in FORMATS
-        and not path.is_dir()
-        and not any(part.startswith((".", "_")) for part in path.relative_to(folder).parts)
-    )
 
 
 class Scan:

@@ -1,7 +1,6 @@
 """Write frames to one CSV, TSV or Parquet file."""
 
 import itertools
-import os
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -13,12 +12,12 @@ import pyarrow.parquet as pq
 
 from jaxglm.atomic import atomic_path
 from jaxglm.errors import listing
-from jaxglm.tables.files.formats import CODECS, FORMATS, extension
+from jaxglm.tables.files.paths import CODECS, FORMATS, PathLike, extension
 
 _WRITE_ROWS = 1 << 16
 
 
-def write_table(frames: pd.DataFrame | Iterable[pd.DataFrame], path: str | os.PathLike[str]) -> None:
+def write_table(frames: pd.DataFrame | Iterable[pd.DataFrame], path: PathLike) -> None:
     """Write a frame, or a stream of frames with the same columns, atomically and without the index.
 
     The extension picks CSV, TSV or Parquet, and may be followed by .gz, .zst, .bz2 or .lz4. In CSV and TSV a missing

@@ -11,8 +11,9 @@ import pandas as pd
 from jaxglm.errors import listing
 from jaxglm.tables.formulas import safety
 from jaxglm.tables.formulas.batched.survey import Batch, Source, Survey
-from jaxglm.tables.formulas.evaluation import Evaluated, Evaluator, outside_names
+from jaxglm.tables.formulas.evaluation import Evaluated, Evaluator
 from jaxglm.tables.formulas.factors import Categories, Numbers
+from jaxglm.tables.formulas.names import outside_names
 from jaxglm.tables.formulas.packing import pack, pack_constants, unpack
 from jaxglm.tables.formulas.syntax import Formula, parse
 from jaxglm.tables.frames import columns as cols

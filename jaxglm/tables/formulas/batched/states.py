@@ -13,7 +13,8 @@ from jaxglm.tables.formulas.batched.tallies import (
     recurrence,
     together,
 )
-from jaxglm.tables.formulas.evaluation import FUNCTIONS, Call
+from jaxglm.tables.formulas.evaluation import Call
+from jaxglm.tables.formulas.names import FUNCTIONS
 
 State = dict[Any, Any]
 
