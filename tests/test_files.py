@@ -36,6 +36,7 @@ FORMS = {
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "title": "Claims, 2020\n\n" + CLEAN,
     "padded title": "Claims,,,\n,,,\n" + CLEAN,
+    "wrapped title": '\ufeff"Claims\n2020",,,\n' + CLEAN,
     "NA": CLEAN.replace(",,", ",NA,").replace("true", "TRUE"),
     "NaN": CLEAN.replace(",,", ",NaN,"),
     "decimal comma": CLEAN.replace(",", ";").replace(".", ",").replace("1234", "1.234"),
@@ -47,6 +48,22 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_forms_give_the_clean_result(saved, form):
     assert_frame_equal(scan(saved(FORMS[form])).read(), EXPECTED)
+
+
+@pytest.mark.parametrize("end", ["\r\n", "\n"])
+def test_a_wrapped_first_name_after_a_byte_order_mark_adds_no_row(saved, end):
+    frame = scan(saved(f'\ufeff"home\nregion",g{end}north,a{end}')).read()
+    assert frame.to_dict("list") == {"home\nregion": ["north"], "g": ["a"]}
+
+
+def test_a_change_of_line_end_far_down_is_named(saved):
+    with pytest.raises(ValueError, match=r"data.csv.*line ends change"):
+        scan(saved("y,g\n" + "1,a\n" * 3000 + "2,b\r\n" * 3)).read()
+
+
+@pytest.mark.parametrize("name", ["data.csv", "DATA.CSV"])
+def test_a_csv_may_begin_like_parquet(saved, name):
+    assert scan(saved("PAR1,PAR2\n1,2\n", name)).columns == ["PAR1", "PAR2"]
 
 
 @pytest.mark.parametrize("suffix", ["gz", "zst", "bz2", "xz"])

@@ -31,6 +31,12 @@ def _connect(threads: int = _MAX_THREADS) -> Iterator[duckdb.DuckDBPyConnection]
         connection.execute("SET enable_progress_bar = false")
         try:
             yield connection
+        except duckdb.InvalidInputException as error:
+            if "state machine reached an invalid state" not in str(error):
+                raise
+            raise ValueError(
+                "its line ends change partway, as when rows are added on another system. Save it again with one kind."
+            ) from error
         except RuntimeError as error:
             if "interrupted" not in str(error):
                 raise

@@ -96,7 +96,8 @@ class TableFile:
             raise ValueError("it is empty.")
         if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
             raise ValueError("it is a workbook or a zip archive. Save or extract the table as CSV or Parquet.")
-        if self.path.suffix.lower() in PARQUET or (magic == b"PAR1" and self.path.suffix not in FORMATS):
+        suffix = self.path.suffix.lower()
+        if suffix in PARQUET or (magic == b"PAR1" and suffix not in FORMATS):
             return ParquetFile(self.path)
         if extension(self.path) in PARQUET:
             with _decompressed(self.path) as source, open(copy := self._scratch(), "wb") as target:
@@ -105,15 +106,17 @@ class TableFile:
         with self._text() as text:
             head = [line.removeprefix("\ufeff") for line in itertools.islice(text, _HEAD_LINES)]
             mixed_line_ends = isinstance(text.newlines, tuple)
+        wrapped_first_cell = bool(head) and head[0].count('"') == 1 and head[0].startswith('"')
         # DuckDB needs UTF-8 with one kind of line end, plain or in gzip: it reads a truncated .zst without a word.
-        if self._options.encoding or mixed_line_ends or self.path.suffix.lower() in (".zst", ".bz2", ".lz4", ".xz"):
+        # It also misses a quote that follows a byte-order mark, and would take the rest of that cell for a row.
+        if self._options.encoding or mixed_line_ends or wrapped_first_cell or suffix in (".zst", ".bz2", ".lz4", ".xz"):
             with self._text() as text, open(copy := self._scratch(), "w", encoding="utf-8") as plain:
                 shutil.copyfileobj(text, plain, 1 << 20)
             return DelimitedFile(copy, head, self._options)
         return DelimitedFile(self.path, head, self._options)
 
     def _text(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(_decompressed(self.path), encoding=self._options.encoding or "utf-8")
+        return io.TextIOWrapper(_decompressed(self.path), encoding=self._options.encoding or "utf-8-sig")
 
     def _scratch(self) -> Path:
         """A temporary path that lasts as long as this object."""
