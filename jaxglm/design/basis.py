@@ -2,6 +2,8 @@
 
 from typing import Any, NamedTuple
 
+import numpy as np
+
 TYPICAL_ROWS = 48  # enough to find a column's rough centre and size
 
 
@@ -24,15 +26,17 @@ class Basis(NamedTuple):
         return cls(center, xp.ldexp(xp.ones_like(spread), xp.frexp(spread)[1]))
 
     def to_user(self, coef: Any) -> Any:
-        coef = coef / self.scale[..., None]
-        return coef - self._intercept_shift(coef)
+        return self._shifted(coef / self.scale[..., None], -1)
 
     def from_user(self, coef: Any) -> Any:
-        return (coef + self._intercept_shift(coef)) * self.scale[..., None]
+        return self._shifted(coef + 0 * self.scale[..., None], 1) * self.scale[..., None]
 
-    def _intercept_shift(self, coef: Any) -> Any:
-        is_first = coef.__array_namespace__().arange(coef.shape[-2])[:, None] == 0
-        return is_first * (self.center[..., None] * coef).sum(axis=-2, keepdims=True)
+    def _shifted(self, coef: Any, sign: int) -> Any:
+        """Move the intercept by the centres' share. A NumPy array, which may be large, is changed in place."""
+        if isinstance(coef, np.ndarray):
+            coef[..., 0, :] += sign * np.einsum("...p,...pk->...k", self.center, coef)
+            return coef
+        return coef.at[..., 0, :].add(sign * (self.center[..., None] * coef).sum(axis=-2))
 
 
 def deviations(mean: Any, square: Any) -> Any:

@@ -23,6 +23,7 @@ from jaxglm.objective.objective import Rows, run_kernel
 THREAD_WORK = 2**19  # numbers that a core must have to process before a thread for it pays
 
 
+@functools.lru_cache(4)
 def spread_rows(n_rows: int, size: int, run: int = 1) -> np.ndarray:
     """A `run` of rows from each of many equal stretches: even on sorted data, and out of step with periodic data."""
     count, slots = -(-size // run), n_rows // run

@@ -45,7 +45,7 @@ class Record:
         if likelihood.shape and terms.lower is None:
             coef = identify(coef, results["flat"], unpenalised)
             aliased = aliased | (aliased.sum(axis=2, keepdims=True) >= problem.classes - 1) & results["flat"].any()
-        user = problem.basis(points).to_user(coef.astype(float))
+        user = problem.basis(points).to_user(coef)
         if likelihood.shape and problem.schema.intercept and terms.lower is None:
             user = identify(user, results["flat"], unpenalised)
         shrunk = ~unpenalised.all(axis=(1, 2))
@@ -59,15 +59,16 @@ class Record:
             exact = training.measures("deviance")["deviance"]
             objective, deviance = objective + np.nan_to_num(exact - deviance) / (2 * results["weight"]), exact
         n_obs = np.asarray(problem.n_obs)
+        user[aliased] = np.nan
         values = {
-            "coef": np.where(aliased, np.nan, user).reshape(points.size, -1, *likelihood.shape),
+            "coef": user.reshape(points.size, -1, *likelihood.shape),
             "status": results["status"],
             "n_iter": results["n_iter"],
             "history": results["history"],
             "objective": objective,
             "deviance": np.maximum(deviance, 0),
             "n_obs": n_obs[points.member] if n_obs.ndim else np.full(points.size, n_obs),
-            "rank": (~training.held).sum(axis=1) if likelihood.shape else problem.size - aliased.sum(axis=(1, 2)),
+            "rank": (~training.held).sum(axis=1) if likelihood.shape else problem.size - np.count_nonzero(held, axis=1),
             "shrunk": shrunk,
             "alpha": points.alpha,
             "l1_ratio": points.l1_ratio,
@@ -193,15 +194,14 @@ class Record:
             return np.where(self._aliased, np.nan, np.linalg.norm(self.covariance(kind, clusters), axis=1))
 
         def compute(rows: Training) -> np.ndarray:
-            def root(some: Training) -> Arrays:
-                found = some.covariance_root(kind, some.problem.n_clusters)
-                return {"root": np.sqrt(np.einsum("lij,lij->lj", found, found)) if diagonal else found}
-
             n, factor = self.values["n_obs"], self.dispersion if kind == "model" else np.ones(len(self))
             factor = n / np.where(self.df_resid > 0, self.df_resid, np.nan) if kind == "HC1" else factor
-            found = rows.by_group(root, 8 * rows.problem.size**2)["root"]
-            found = (found.T * np.sqrt(np.where(self.textbook, factor, np.nan))).T
-            return np.where(self._aliased, np.nan, found) if diagonal else found
+            numbers = 8 * rows.problem.size**2
+            found = rows.by_group(lambda some: {"root": some.covariance_root(kind, diagonal)}, numbers)["root"]
+            np.multiply(found.T, np.sqrt(np.where(self.textbook, factor, np.nan)), out=found.T)
+            if diagonal:
+                found[self._aliased] = np.nan
+            return found
 
         if clusters is not None:
             return compute(self.clustered(clusters))

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from jaxglm.compiling import program
+from jaxglm.design.basis import Basis
 from jaxglm.fitting.batch import solve_points
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.plan import LARGEST_MATRIX
@@ -22,12 +23,27 @@ from jaxglm.penalty import Penalty
 from jaxglm.solvers.curvature import Factor, factorize
 from jaxglm.solvers.start import pinned
 
+WELL_CONDITIONED = {"float64": 2e-6, "float32": 1e-2}  # from here up, one factorisation keeps 10 or 5 digits
 CLUSTER_NUMBERS = 2**24  # the most cluster scores held at once
 
 
 @program()
 def _factorize(matrix: Any, held: Any) -> Factor:
-    return over_lanes(lambda matrix, held: factorize(matrix, held, False, ridge=1.0), len(held), matrix, held)
+    """With NaN for the root of a matrix that is singular to within rounding."""
+
+    def one(matrix: Any, held: Any) -> Factor:
+        factor = factorize(matrix, held, False, ridge=1.0)
+        singular = factor.conditioning < 8 * np.finfo(matrix.dtype).eps * len(matrix) ** 0.5
+        return factor._replace(root=jax.numpy.where(singular, np.nan, factor.root))
+
+    return over_lanes(one, len(held), matrix, held)
+
+
+@program(2, 3)
+def _in_user_units(root: Any, basis: Basis, classes: int, diagonal: bool) -> Any:
+    basis = jax.tree.map(lambda values: values[..., None, :], basis)
+    root = basis.to_user(root.reshape(*root.shape[:2], -1, classes)).reshape(root.shape)
+    return (root**2).sum(axis=1) ** 0.5 if diagonal else root
 
 
 @program()
@@ -126,24 +142,26 @@ class Training:
 
         return self.by_group(trace, 6 * self.problem.size**2)["rank"]
 
-    def inverse_root(self) -> np.ndarray:
+    def inverse_root(self) -> Any:
         """R with RᵀR the inverse of Fisher's information at unit dispersion."""
-        root, _, conditioning = map(np.asarray, _factorize(self._information(), self.held))
-        root = np.where(
-            (conditioning < 8 * np.finfo(root.dtype).eps * root.shape[1] ** 0.5)[:, None, None], np.nan, root
-        )
-        if ((conditioning > 0) & (conditioning < 1e10 * np.finfo(root.dtype).eps)).any():
+        root, _, conditioning = _factorize(self._information(), self.held)
+        conditioning = np.asarray(conditioning)
+        if ((conditioning > 0) & (conditioning < WELL_CONDITIONED[root.dtype.name])).any():
             # A second round on whitened rows restores the digits that squaring nearly collinear columns lost.
             white = self.task.total(statistics.whitened_information, self.coef, root)
-            root = np.asarray(_factorize(white, self.held).root) @ root
+            root = np.asarray(_factorize(white, self.held).root) @ np.asarray(root)
         return root
 
-    def covariance_root(self, kind: str, n_clusters: int = 0) -> np.ndarray:
-        """R with RᵀR the covariance of the user's coefficients, before any dispersion or small-sample factor."""
+    def covariance_root(self, kind: str, diagonal: bool) -> np.ndarray:
+        """R with RᵀR the covariance of the user's coefficients, or with `diagonal` their standard errors.
+
+        Any dispersion or small-sample factor is still to be applied.
+        """
         root = self.inverse_root()
         if kind != "model":
+            root = np.asarray(root)
             if kind == "cluster":
-                meat = self._cluster_meat(root, n_clusters)
+                meat = self._cluster_meat(root, self.problem.n_clusters)
             else:
                 power = {"HC2": 1, "HC3": 2}.get(kind, 0)
                 meat = (
@@ -151,8 +169,10 @@ class Training:
                 )
             values, axes = np.linalg.eigh(np.nan_to_num(meat))
             root = np.sqrt(np.maximum(values, 0))[..., None] * (axes.mT @ root)
-        basis = jax.tree.map(lambda values: values[..., None, :], self.problem.basis(self.points))
-        return basis.to_user(root.reshape(*root.shape[:2], -1, self.problem.classes)).reshape(root.shape)
+        how = self.problem.basis(self.points), self.problem.classes, diagonal
+        # The roots of a large batch stay on their device, since only a sliver of them may be wanted.
+        stays = len(root) > 64 and self.problem.source.layout.devices.has_float64
+        return np.asarray(_in_user_units(root, *how)) if stays else _in_user_units.function(np.asarray(root), *how)
 
     def _cluster_meat(self, root: np.ndarray, n_clusters: int) -> np.ndarray:
         """Whitened, and with the factor G/(G − 1)."""

@@ -43,6 +43,8 @@ def null_model(likelihood: Likelihood, survey: Sums, width: int, intercept: bool
 
 def pinned(flat: Any, unpenalised: Any) -> Any:
     """The coefficients to hold still so that a flat direction leaves the Hessian invertible: one class of a column."""
+    if flat.shape[-1] == 1:
+        return unpenalised & False
     first = (abs(flat) > 1e-3) & ((abs(flat) > 1e-3).cumsum(axis=-1) == 1)
     by_class = unpenalised.reshape(*unpenalised.shape[:-1], -1, flat.shape[-1])
     return (by_class & first[..., None, :]).reshape(unpenalised.shape)
