@@ -1,5 +1,7 @@
 """The commands and their options. Each imports its work when called, so that `--help` does not wait for JAX."""
 
+import inspect
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -23,14 +25,29 @@ Changes = Annotated[
     list[str] | None,
     Option("--set", metavar="KEY=VALUE", help="Set any config key, such as max_iter=200. May be repeated."),
 ]
-Decimal = Annotated[str | None, Option(metavar="MARK", help="The decimal mark, where 1,234 is ambiguous.")]
-Thousands = Annotated[str | None, Option(metavar="MARK", help="The thousands mark.")]
-Encoding = Annotated[str | None, Option(metavar="NAME", help="The text encoding, if not UTF-8.")]
-Separator = Annotated[str | None, Option(metavar="CHAR", help="The separator, if not tab, semicolon, comma or bar.")]
-Skip = Annotated[int | None, Option(metavar="N", help="The number of rows above the header.")]
-Missing = Annotated[
-    list[str] | None, Option(metavar="TEXT", help="A cell that means missing, instead of NA etc. May be repeated.")
-]
+_READER_OPTIONS = {
+    "decimal": Annotated[str | None, Option(metavar="MARK", help="The decimal mark, where 1,234 is ambiguous.")],
+    "thousands": Annotated[str | None, Option(metavar="MARK", help="The thousands mark.")],
+    "encoding": Annotated[str | None, Option(metavar="NAME", help="The text encoding, if not UTF-8.")],
+    "separator": Annotated[
+        str | None, Option(metavar="CHAR", help="The separator, if not tab, semicolon, comma or bar.")
+    ],
+    "skip": Annotated[int | None, Option(metavar="N", help="The number of rows above the header.")],
+    "missing": Annotated[
+        list[str] | None, Option(metavar="TEXT", help="A cell that means missing, instead of NA etc. May be repeated.")
+    ],
+}
+
+
+def _reads_files(command: Callable) -> Callable:
+    """Spell out a command's `**reader` as the reader's options, since typer goes by the signature."""
+    *own, _ = inspect.signature(command).parameters.values()
+    shared = [
+        inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+        for name, annotation in _READER_OPTIONS.items()
+    ]
+    command.__signature__ = inspect.Signature([*own, *shared])  # type: ignore[attr-defined]
+    return command
 
 
 def _version(asked: bool) -> None:
@@ -49,6 +66,7 @@ def _jaxglm(
 
 
 @app.command()
+@plain_failures()
 def run(
     config: Annotated[Path, Argument(metavar="CONFIG", help="A TOML file with data, formula and any fit keywords.")],
     out: Annotated[
@@ -65,17 +83,18 @@ def run(
     \b
     jaxglm run configs/quickstart.toml --set family=negative_binomial
     """
-    with plain_failures():
-        from jaxglm.cli import configs, jobs, report, runs
+    from jaxglm.cli import configs, jobs, report, runs
 
-        job = jobs.Job(configs.resolve(configs.read(config), changes or []), trust)
-        with runs.reserved(out, config.stem, job.config.get("checkpoint")) as folder:
-            outcome = job.run()
-            runs.write(folder, job.config, outcome)
-        print(report.as_json(outcome, folder) if json else report.as_text(outcome, folder))
+    job = jobs.Job(configs.resolve(configs.read(config), changes or []), trust)
+    with runs.reserved(out, config.stem, job.config.get("checkpoint")) as folder:
+        outcome = job.run()
+        runs.write(folder, job.config, outcome)
+    print(report.render(outcome, folder, json))
 
 
 @app.command()
+@plain_failures()
+@_reads_files
 def fit(
     context: typer.Context,
     data: Data,
@@ -110,35 +129,30 @@ def fit(
     out: Annotated[Path | None, Option(metavar="FILE", help="Save the model, as in model.npz.")] = None,
     json: Json = False,
     trust: Trust = False,
-    decimal: Decimal = None,
-    thousands: Thousands = None,
-    encoding: Encoding = None,
-    separator: Separator = None,
-    skip: Skip = None,
-    missing: Missing = None,
+    **reader: Any,
 ) -> None:
     """Fit a formula to a file, and print the coefficients.
 
     \b
     jaxglm fit data.csv "y ~ x + g" --family poisson --out model.npz
     """
-    with plain_failures():
-        from jaxglm.cli import configs, jobs, report, runs
+    from jaxglm.cli import configs, jobs, report, runs
 
-        given = configs.anchored(_given(context, configs.KEYS), Path.cwd())
-        job = jobs.Job(configs.resolve(given, changes or []), trust)
-        if out is not None:
-            runs.check_target(out, job.files)
-        outcome = job.run()
-        shown = report.as_json(outcome, out) if json else report.as_text(outcome, out)
-        if out is not None:  # after the report, whose kind of errors the file then holds
-            outcome.result.save(out)
-        print(shown)
+    given = {key: value for key, value in _given(context.params).items() if key in configs.KEYS}
+    job = jobs.Job(configs.resolve(configs.anchored(given, Path.cwd()), changes or []), trust)
+    if out is not None:
+        runs.check_target(out, job.files)
+    outcome = job.run()
+    shown = report.render(outcome, out, json)
+    if out is not None:  # after the report, whose kind of errors the file then holds
+        outcome.result.save(out)
+    print(shown)
 
 
 @app.command()
+@plain_failures()
+@_reads_files
 def predict(
-    context: typer.Context,
     model: Annotated[Path, Argument(metavar="MODEL", help="A saved fit, batch or sweep (its best fit is used).")],
     data: Data,
     out: Annotated[
@@ -154,12 +168,7 @@ def predict(
         str, Option(metavar="error|reference", help="Refuse a new level, or score it as the reference level.")
     ] = "error",
     trust: Trust = False,
-    decimal: Decimal = None,
-    thousands: Thousands = None,
-    encoding: Encoding = None,
-    separator: Separator = None,
-    skip: Skip = None,
-    missing: Missing = None,
+    **reader: Any,
 ) -> None:
     """Apply a saved model to a file of any size.
 
@@ -168,18 +177,17 @@ def predict(
     \b
     jaxglm predict model.npz new.csv --out predictions.csv
     """
-    with plain_failures():
-        from jaxglm import scan
-        from jaxglm.cli import configs, predictions, runs
+    from jaxglm import scan
+    from jaxglm.cli import predictions, runs
 
-        rows = scan(data, **_given(context, configs.READER))
-        if out is not None:
-            runs.check_target(out, [model, *rows.files])
-        loaded = predictions.load(model, trust)
-        with predictions.destination(out) as path:
-            predictions.write(loaded, rows, path, kind, interval, errors, offset, unseen)
+    rows = scan(data, **_given(reader))
+    if out is not None:
+        runs.check_target(out, [model, *rows.files])
+    loaded = predictions.load(model, trust)
+    with predictions.destination(out) as path:
+        predictions.write(loaded, rows, path, kind, interval, errors, offset, unseen)
 
 
-def _given(context: typer.Context, keys: tuple[str, ...]) -> dict[str, Any]:
-    """The options with a value that are named after these config keys."""
-    return {key: value for key, value in context.params.items() if key in keys and value not in (None, (), [])}
+def _given(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that have a value."""
+    return {key: value for key, value in options.items() if value not in (None, (), [])}

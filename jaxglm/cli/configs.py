@@ -107,8 +107,8 @@ def resolve(config: Config, changes: list[str]) -> Config:
             raise ValueError(f'The config has no {key}. Add a line such as {key} = "{example}" above any [table].')
     if "grid" not in config and (idle := [key for key in SWEEP if key in config]):
         raise ValueError(f"{idle[0]} belongs to a sweep, so it needs a grid, such as grid.alpha = [0.01, 0.1].")
-    if many := [key for key in BATCH if key in config]:
-        for other in filter(config.get, ("grid", "stream", "validation")):
-            raise ValueError(f"{many[0]} makes a batch of models, which cannot be combined with {other}.")
+    many = [key for key in BATCH if key in config]
+    if many and (others := [key for key in ("grid", "stream", "validation") if config.get(key)]):
+        raise ValueError(f"{many[0]} makes a batch of models, which cannot be combined with {others[0]}.")
     complete = {key: getattr(Options, key) for key in FIT} | config
     return {key: complete[key] for key in KEYS if complete.get(key) is not None}

@@ -1,6 +1,5 @@
 """From a resolved config to a result: read the columns that it uses, and call the right verb."""
 
-import contextlib
 import time
 from dataclasses import dataclass
 from typing import Any
@@ -24,23 +23,11 @@ class Outcome:
     seconds: float
 
     @property
-    def best_index(self) -> int | None:
-        """A sweep's best point. There is none without held-out rows, or if every point diverged."""
-        if isinstance(self.result, Sweep):
-            with contextlib.suppress(ValueError):
-                return self.result.best_index
-        return None
-
-    @property
     def model(self) -> Fit | Fits | None:
         """What to show the coefficients of."""
         if not isinstance(self.result, Sweep):
             return self.result
-        return self.result.best if self.result.refit and self.best_index is not None else None
-
-    @property
-    def device(self) -> str:
-        return self.result._record.device
+        return self.result.best if self.result.refit and self.result.has_best else None
 
 
 class Job:
@@ -58,8 +45,7 @@ class Job:
             self.files += self._keywords["validation"].files
 
         # Checked against the whole header, so that a mistyped name is answered with the nearest real one.
-        header = self._scan.columns
-        self._formula = check_formula(config["formula"], header, trust)
+        self._formula = check_formula(config["formula"], self._scan.columns, trust)
 
     def _named(self, *keys: str) -> list[str]:
         """The columns that these keys name."""

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
 import optax
@@ -21,6 +21,12 @@ SCHEDULES = {
 }
 
 
+def _check_names(what: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise unknown(what, name, known)
+
+
 class Schedule:
     """An optax schedule from a table, which shows as that table's contents in a sweep's results."""
 
@@ -28,9 +34,7 @@ class Schedule:
         name = str(schedule).removesuffix("_schedule")
         if name not in SCHEDULES:
             raise unknown("schedule", schedule, SCHEDULES)
-        taken = inspect.signature(SCHEDULES[name]).parameters
-        for key in arguments.keys() - taken.keys():
-            raise unknown(f"argument of {name}:", key, taken)
+        _check_names(f"argument of {name}:", arguments, inspect.signature(SCHEDULES[name]).parameters)
         self._function: Callable = SCHEDULES[name](**arguments)
         self._text = f"{name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
 
@@ -54,8 +58,8 @@ def _built(value: Any) -> Any:
 
 def _family(config: Config) -> Family:
     family, params = as_family(config["family"]), {key: config[key] for key in FAMILY if key in config}
-    for key in params.keys() - family.params.keys():
-        raise ValueError(f"The {family.name} family has no {key}. Leave it out, or choose another family.")
+    if idle := [key for key in params if key not in family.params]:
+        raise ValueError(f"The {family.name} family has no {idle[0]}. Leave it out, or choose another family.")
     return type(family)(**params)
 
 
@@ -66,8 +70,7 @@ def _solver(name: str, arguments: dict[str, Any]) -> Any:
         return name
     builder = as_builder(name)
     taken = [key for key in hyperparameters(builder) if key != "learning_rate"]
-    for key in arguments.keys() - set(taken):
-        raise unknown(f"key in solver_args for {name}:", key, taken)
+    _check_names(f"key in solver_args for {name}:", arguments, taken)
     # It keeps the builder's identity, and so the default learning rate that the bare name gets.
     return functools.wraps(builder)(functools.partial(builder, **arguments)) if arguments else name
 

@@ -13,7 +13,6 @@ import pandas as pd
 import jaxglm
 from jaxglm import Fit, Fits, Sweep
 from jaxglm.cli import cache
-from jaxglm.results.prediction import tables
 from jaxglm.tables.files import write_table
 from jaxglm.tables.scan import Scan
 
@@ -61,10 +60,10 @@ def write(
     def predicted(batch: pd.DataFrame) -> pd.DataFrame:
         values = model.predict(batch, kind, **how)
         if isinstance(model, Fits):
-            labels = model._record.values.get("label", range(len(model)))
+            labels = range(len(model)) if model.label is None else model.label
             return pd.DataFrame(values, columns=[f"{kind}[{label}]" for label in labels])
         assert level is not None
         lower, upper = model.mean_interval(batch, level, kind=errors, **how).T
         return pd.DataFrame({"mean": values, "lower": lower, "upper": upper})
 
-    write_table(map(predicted, tables(model._record, rows, {"offset": offset})), out)
+    write_table(map(predicted, model.batches(rows, offset=offset)), out)

@@ -15,15 +15,19 @@ ROWS = 12  # of a sweep's or a batch's table
 MODELS_SIDE_BY_SIDE = 6
 
 
-def as_text(outcome: Outcome, saved: Path | None) -> str:
+def render(outcome: Outcome, saved: Path | None, as_json: bool) -> str:
+    return _json(outcome, saved) if as_json else _text(outcome, saved)
+
+
+def _text(outcome: Outcome, saved: Path | None) -> str:
     result, model, parts = outcome.result, outcome.model, []
     if isinstance(result, Sweep):
-        parts += _sweep(result, outcome.best_index)
+        parts += _sweep(result)
     if isinstance(model, Fits):
         parts += _batch(model, outcome.errors)
     elif model is not None:
         parts.append(model.summary(outcome.errors))
-    footer = f"Device: {outcome.device}\nTime: {outcome.seconds:.2f} s to read, compile and fit"
+    footer = f"Device: {result.device}\nTime: {outcome.seconds:.2f} s to read, compile and fit"
     return "\n\n".join([*parts, footer + (f"\nSaved: {saved}" if saved else "")])
 
 
@@ -31,9 +35,9 @@ def _table(frame: pd.DataFrame) -> str:
     return frame.to_string(index=False, max_rows=ROWS, min_rows=ROWS, na_rep="NA", float_format="{:.6g}".format)
 
 
-def _sweep(sweep: Sweep, best: int | None) -> list[str]:
+def _sweep(sweep: Sweep) -> list[str]:
     table, title = sweep.table().drop(columns="converged").reset_index(), f"Sweep of {len(sweep):,} points"
-    if best is None:
+    if not sweep.has_best:
         return [f"{title}:\n{_table(table)}", "No point has a finite held-out score, so none is chosen as best."]
     if len(table) > ROWS:
         table, title = table.iloc[np.argsort(sweep.mean_scores, kind="stable")[:ROWS]], f"{title}, the best {ROWS}"
@@ -41,7 +45,8 @@ def _sweep(sweep: Sweep, best: int | None) -> list[str]:
         f"{key} = {value:.6g}" if isinstance(value, float) else f"{key} = {value}"
         for key, value in sweep.best_params.items()
     )
-    return [f"{title}, scored by held-out {sweep.metric}:\n{_table(table)}", f"Best: point {best}, with {settings}"]
+    best = f"Best: point {sweep.best_index}, with {settings}"
+    return [f"{title}, scored by held-out {sweep.metric}:\n{_table(table)}", best]
 
 
 def _batch(fits: Fits, errors: str | None) -> list[str]:
@@ -58,17 +63,17 @@ def _batch(fits: Fits, errors: str | None) -> list[str]:
     return [title, _table(facts), f"Coefficients{which}:\n{_table(estimates.reset_index(allow_duplicates=True))}"]
 
 
-def as_json(outcome: Outcome, saved: Path | None) -> str:
+def _json(outcome: Outcome, saved: Path | None) -> str:
     result = outcome.result
     content = {"names": result.names} | _estimates(outcome.model, outcome.errors)
     if isinstance(result, Sweep):
         content |= {
             "metric": result.metric,
-            "best_index": outcome.best_index,
-            "best_params": None if outcome.best_index is None else result.best_params,
+            "best_index": result.best_index if result.has_best else None,
+            "best_params": result.best_params if result.has_best else None,
             "points": result.table().to_dict("records"),
         }
-    content |= {"device": outcome.device, "seconds": outcome.seconds, "out": saved}
+    content |= {"device": result.device, "seconds": outcome.seconds, "out": saved}
     return json.dumps(_plain(content), allow_nan=False, default=str)
 
 
@@ -77,12 +82,12 @@ def _estimates(model: Fit | Fits | None, errors: str | None) -> dict[str, Any]:
     if model is None:
         return content
     content = {key: getattr(model, key) for key in content} | {
-        "std_errors": model.std_errors(errors) if model._record.textbook.any() else None,
+        "std_errors": model.std_errors(errors) if np.any(model.has_std_errors) else None,
         "family": model.family.name,
         "family_params": dict(model.family.params),
         "link": model.link,
     }
-    return content | ({"models": model._record.values["label"]} if isinstance(model, Fits) else {})
+    return content | ({"models": model.label} if isinstance(model, Fits) else {})
 
 
 def _plain(value: Any) -> Any:

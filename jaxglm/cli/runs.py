@@ -62,7 +62,7 @@ def reserved(out: Path | None, name: str, checkpoint: str | None) -> Iterator[Pa
 
 def write(folder: Path, config: Config, outcome: Outcome) -> None:
     result, versions = outcome.result, {name: version(name) for name in PACKAGES}
-    provenance = {"device": outcome.device, "python": platform.python_version(), **versions}
+    provenance = {"device": result.device, "python": platform.python_version(), **versions}
     try:
         with open(folder / "config.toml", "xb") as file:  # another run may have been given the same --out meanwhile
             tomli_w.dump(config | {PROVENANCE: provenance}, file)

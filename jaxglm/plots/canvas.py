@@ -13,6 +13,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter
 
 LONGEST_NAME = 40
 FAILURE = "tab:red"
+GUIDE: dict[str, Any] = dict(color="0.6", linewidth=0.8)  # a line to read the data against
 
 
 class Picture(Figure):
@@ -59,6 +60,13 @@ def colours(count: int) -> list[Any]:
     return [f"C{k}" for k in range(count)] if count <= 10 else list(colormaps["viridis"](np.linspace(0, 0.9, count)))
 
 
+def largest(size: np.ndarray, top: int) -> np.ndarray:
+    """The positions of the `top` largest sizes, largest first."""
+    if top < 1:
+        raise ValueError(f"top must be 1 or more, not {top!r}.")
+    return np.argsort(-np.nan_to_num(size), kind="stable")[:top]
+
+
 def is_wide(values: np.ndarray) -> bool:
     """Whether the values are positive and span enough to call for a log scale."""
     finite = values[np.isfinite(values)]
@@ -95,9 +103,26 @@ def loss_axis(ax: Axes, label: str, values: np.ndarray) -> None:
         ax.set_yscale("log")
 
 
-def step_axis(ax: Axes, trained: bool) -> None:
-    ax.set_xlabel("epoch" if trained else "iteration")
+def step_axis(ax: Axes, unit: str) -> None:
+    ax.set_xlabel(unit)
     ax.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+
+
+def step_curve(ax: Axes, values: np.ndarray, unit: str, **style: Any) -> Any:
+    """Epochs count from 1, whereas iteration 0 is the starting point."""
+    return ax.plot(np.arange(len(values)) + (unit == "epoch"), values, marker=marker(values), **style)[0]
+
+
+def marker(values: np.ndarray) -> str:
+    """Dots on a curve, while there are few enough to tell apart."""
+    return "." if len(values) <= 30 else ""
+
+
+def mark_diverged(ax: Axes, x: np.ndarray, y: np.ndarray | None = None) -> tuple[Any, str]:
+    """Crosses, and their legend entry. Without y they go along the top edge: their losses have no place on the axis."""
+    at_top: dict[str, Any] = dict(transform=ax.get_xaxis_transform(), clip_on=False) if y is None else {}
+    (crosses,) = ax.plot(x, np.ones(len(x)) if y is None else y, "x", color=FAILURE, **at_top)
+    return crosses, f"diverged ({len(x)})"
 
 
 def plain_numbers(axis: Axis) -> None:

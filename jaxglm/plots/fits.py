@@ -7,19 +7,11 @@ from matplotlib.axes import Axes
 from scipy import special
 
 from jaxglm.plots import canvas
-from jaxglm.results import inference
 from jaxglm.results.fit import Fit
-from jaxglm.results.record import Record
+from jaxglm.results.inference import check_level
 
 BINS = 20
 TAIL = 50  # how many of the lowest and of the highest residuals are drawn, however many rows there are
-
-
-def largest(size: np.ndarray, top: int) -> np.ndarray:
-    """The positions of the `top` largest sizes, largest first."""
-    if top < 1:
-        raise ValueError(f"top must be 1 or more, not {top!r}.")
-    return np.argsort(-np.nan_to_num(size), kind="stable")[:top]
 
 
 def coefficients(
@@ -34,21 +26,14 @@ def coefficients(
     intercept: bool = False,
 ) -> Axes:
     """Estimates, with Wald intervals where the fit has them, and a colour for each class."""
-    record, names = fit._record, fit.names
-    try:
-        table = inference.columns(record, errors, clusters, inference.check_level(level), False)
-    except ValueError:
-        if errors is not None or clusters is not None or not 0 < level < 1:
-            raise
-        table = {"coef": fit.coef}  # too many columns for a covariance, or a loaded point of a sweep
-    table = {key: values.reshape(len(names), -1) for key, values in table.items()}
-    first = int(record.schema.intercept and not intercept and len(names) > 1)
-    rows = first + np.sort(largest(np.abs(table["coef"][first:]).max(axis=1), top))
-    classes = _classes_to_draw(record, table["coef"])
+    names, table = fit.names, _estimates(fit, errors, clusters, check_level(level))
+    first = int(fit.has_intercept and not intercept and len(names) > 1)
+    rows = first + np.sort(canvas.largest(np.abs(table["coef"][first:]).max(axis=1), top))
+    classes = _classes_to_draw(fit, table["coef"])
     scale = np.exp if exponentiate else np.asarray
 
     (axes,) = canvas.panels(ax, height=1.4 + len(rows) * min(0.16 + 0.08 * len(classes), 0.6))
-    axes.axvline(float(exponentiate), color="0.6", linewidth=0.8)
+    axes.axvline(float(exponentiate), **canvas.GUIDE)
     entries = []
     for place, ((k, label), colour) in enumerate(zip(classes.items(), canvas.colours(len(classes)), strict=True)):
         y = np.arange(len(rows)) + 0.7 * (place - (len(classes) - 1) / 2) / len(classes)
@@ -69,25 +54,33 @@ def coefficients(
     count = len(names) - first
     title = "Coefficients" if len(rows) == count else f"The {len(rows)} largest of {count:,} coefficients"
     axes.set_title(title + ("" if fit.converged else f" ({fit.status})"))
-    if record.likelihood.shape and len(entries) <= 20:
-        against = record.schema.classes is not None and 0 not in classes
-        canvas.legend(
-            axes, entries, f"class against {canvas.shown(np.asarray(fit.classes)[0])}" if against else "class"
-        )
+    if fit.coef.ndim == 2 and len(entries) <= 20:
+        reference = None if fit.classes is None or 0 in classes else canvas.shown(fit.classes[0])
+        canvas.legend(axes, entries, "class" if reference is None else f"class against {reference}")
     return axes
 
 
-def _classes_to_draw(record: Record, coef: np.ndarray) -> dict[int, str]:
+def _estimates(fit: Fit, errors: str | None, clusters: Any, level: float) -> dict[str, np.ndarray]:
+    """The columns of the fit's table, each as (terms, classes)."""
+    try:
+        table = dict(fit.table(errors, clusters, level))
+    except ValueError:
+        if errors is not None or clusters is not None:
+            raise
+        table = {"coef": fit.coef}  # too many columns for a covariance, or a loaded point of a sweep
+    return {key: np.asarray(values).reshape(len(fit.names), -1) for key, values in table.items()}
+
+
+def _classes_to_draw(fit: Fit, coef: np.ndarray) -> dict[int, str]:
     """Each class's label by its position, without a reference class, which is zero by definition."""
-    labels = range(coef.shape[1]) if record.schema.classes is None else record.schema.classes.tolist()
+    labels = range(coef.shape[1]) if fit.classes is None else fit.classes.tolist()
     drawn = np.flatnonzero(np.nan_to_num(coef).any(axis=0)).tolist() or range(coef.shape[1])
     return {k: canvas.shown(labels[k]) for k in drawn}
 
 
 def residuals(fit: Fit, *, ax: Any = None, max_points: int = 5000) -> Axes:
     """Trend, spread and tails. Only the last uses deviance residuals, whose mean is not zero for small counts."""
-    weights = fit._record.rows("A residual").problem.source.column("weights")
-    live = slice(None) if weights is None else np.asarray(weights) > 0
+    live = slice(None) if (weights := fit.weights) is None else weights > 0
     by_class = fit.coef.ndim == 2
     along, kind, x_label = (
         ("mean", "response", "fitted mean, all classes") if by_class else ("link", "Pearson", "linear predictor")
@@ -108,7 +101,7 @@ def residuals(fit: Fit, *, ax: Any = None, max_points: int = 5000) -> Axes:
         ("Spread", f"|{kind} residual|", np.abs(gaps), np.sqrt(binned(gaps**2)), "root mean square"),
     ]
     for one, (title, label, values, line, summary) in zip(axes, views, strict=False):
-        one.axhline(0, color="0.6", linewidth=0.8)
+        one.axhline(0, **canvas.GUIDE)
         one.scatter(x[drawn], values[drawn], **dots)
         one.plot(binned(x), line, ".-", color="C1", label=f"binned {summary}")
         one.set(title=title, xlabel=x_label, ylabel=label, ymargin=0.14)  # room for the legend
@@ -134,7 +127,7 @@ def _quantiles(axes: Axes, ordered: np.ndarray, count: int) -> None:
     axes.scatter(special.ndtri((drawn + 0.5) / len(ordered)), ordered[drawn], s=9, linewidths=0, rasterized=True)
     low, high = np.quantile(ordered, [0.25, 0.75])
     if np.isfinite(high - low):
-        axes.axline((0, (low + high) / 2), slope=(high - low) / (2 * special.ndtri(0.75)), color="0.6", linewidth=0.8)
+        axes.axline((0, (low + high) / 2), slope=(high - low) / (2 * special.ndtri(0.75)), **canvas.GUIDE)
     axes.set(title="Tails", xlabel="normal quantile", ylabel="deviance residual")
 
 
@@ -144,19 +137,9 @@ def history(fit: Fit, *, ax: Any = None) -> Axes:
     curves = {"training objective": fit.history["objective"]}
     if "validation" in fit.history:
         curves["validation deviance / 2"] = fit.history["validation"] / 2
-    entries = [(draw_curve(axes, values, is_trained(fit._record)), label) for label, values in curves.items()]
-    canvas.step_axis(axes, is_trained(fit._record))
+    entries = [(canvas.step_curve(axes, values, fit.step_unit), label) for label, values in curves.items()]
+    canvas.step_axis(axes, fit.step_unit)
     canvas.loss_axis(axes, "loss" if len(curves) > 1 else "objective", np.concatenate(list(curves.values())))
     canvas.legend(axes, entries if len(curves) > 1 else [])
     axes.set_title(f"History ({fit.status})")
     return axes
-
-
-def draw_curve(axes: Axes, values: np.ndarray, trained: bool, **style: Any) -> Any:
-    """Epochs count from 1, whereas iteration 0 is the starting point."""
-    return axes.plot(np.arange(len(values)) + trained, values, marker="." if len(values) <= 30 else "", **style)[0]
-
-
-def is_trained(record: Record) -> bool:
-    """Whether the steps are an optax solver's epochs, which alone have room for a validation loss."""
-    return record.values["history"].ndim == 3

@@ -8,7 +8,7 @@ from matplotlib.colors import Normalize
 
 from jaxglm.errors import unknown
 from jaxglm.plots import canvas
-from jaxglm.plots.sweeps import choices, described, grouped, mark_diverged, varied
+from jaxglm.plots.sweeps import choices, described, grouped, varied
 from jaxglm.results.sweep import Sweep
 
 MOST_LINES = 10
@@ -50,7 +50,7 @@ def _finish(axes: Axes, sweep: Sweep, keys: list[str], points: np.ndarray, x: np
     mean = sweep.mean_scores
     entries = _mark_choices(axes, sweep, keys, x, mean)
     if len(lost := points[~np.isfinite(mean[points])]):
-        entries.append((mark_diverged(axes, x[lost]), f"diverged ({len(lost)})"))
+        entries.append(canvas.mark_diverged(axes, x[lost]))
     canvas.loss_axis(axes, _label(sweep), mean[points])
     return entries
 
@@ -61,7 +61,7 @@ def _lines(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes:
     mean = np.where(np.isfinite(sweep.mean_scores), sweep.mean_scores, np.nan)
     lines, entries = [points[np.isin(points, same)] for same in grouped(sweep, keys[1:])], []
     for line, colour in zip(lines, canvas.colours(len(lines)), strict=True):
-        (curve,) = axes.plot(x[line], mean[line], color=colour, marker="." if len(line) <= 30 else "")
+        (curve,) = axes.plot(x[line], mean[line], color=colour, marker=canvas.marker(line))
         axes.fill_between(x[line], (mean - error)[line], (mean + error)[line], color=colour, alpha=0.18, linewidth=0)
         entries += [(curve, described(sweep, keys[1:], line[0]))] if 1 < len(lines) <= 2 * MOST_LINES else []
     canvas.legend(axes, entries + _finish(axes, sweep, keys, points, x))
@@ -101,7 +101,7 @@ def _heatmap(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes
         axis.set_label_text(key, parse_math=False)
     entries = _mark_choices(axes, sweep, keys, x, y)
     if len(lost):
-        entries.append((axes.plot(x[lost], y[lost], "x", color=canvas.FAILURE)[0], f"diverged ({len(lost)})"))
+        entries.append(canvas.mark_diverged(axes, x[lost], y[lost]))
     canvas.legend(axes, entries)
     axes.set_title("Mean score")
     return axes

@@ -1,25 +1,23 @@
-"""What one fit and a batch of fits have in common: their estimates, statistics and tests."""
+"""What the results have in common: `Result` for all three, and `Estimates` for one fit and a batch of fits."""
 
 import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from jaxglm.errors import unknown, warn
 from jaxglm.families import Family
-from jaxglm.results import inference, refits, storage
+from jaxglm.results import inference, prediction, refits, storage
 from jaxglm.results.record import Record
-
-if TYPE_CHECKING:
-    pass
 
 RESIDUALS = ("deviance", "pearson", "response", "working")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Estimates:
-    """What one fit and a batch have in common. In a batch, each statistic has a leading axis."""
+class Result:
+    """The model and its coefficients. In a batch or a sweep, what differs among fits has a leading axis."""
 
     _record: Record
 
@@ -36,13 +34,12 @@ class Estimates:
         return self._record.schema.names
 
     @property
-    def formula(self) -> str | None:
-        return self._record.schema.formula
+    def has_intercept(self) -> bool:
+        return self._record.schema.intercept
 
     @property
-    def family(self) -> Family:
-        """With any estimates in `family.params`."""
-        return self._record.likelihood.family.with_params(**{k: self._out(v) for k, v in self._record.params.items()})
+    def formula(self) -> str | None:
+        return self._record.schema.formula
 
     @property
     def link(self) -> str:
@@ -55,6 +52,31 @@ class Estimates:
     @property
     def device(self) -> str:
         return self._record.device
+
+    @property
+    def objective(self) -> Any:
+        """Half the weighted mean deviance, plus the penalty."""
+        return self._out(self._record.values["objective"])
+
+    @property
+    def step_unit(self) -> str:
+        """What the history counts: "epoch" for an optax solver, else "iteration"."""
+        return "epoch" if self._record.values["history"].ndim == 3 else "iteration"
+
+
+class Estimates(Result):
+    """The statistics and tests of one fit, or of a batch."""
+
+    @property
+    def family(self) -> Family:
+        """With any estimates in `family.params`."""
+        return self._record.likelihood.family.with_params(**{k: self._out(v) for k, v in self._record.params.items()})
+
+    @property
+    def label(self) -> Any:
+        """The name of a model's response or candidate column, where `fit_many` had names. Otherwise `None`."""
+        labels = self._record.values.get("label")
+        return None if labels is None else self._out(labels)
 
     @property
     def alpha(self) -> Any:
@@ -71,11 +93,6 @@ class Estimates:
     @property
     def n_iter(self) -> Any:
         return self._out(self._record.values["n_iter"])
-
-    @property
-    def objective(self) -> Any:
-        """Half the weighted mean deviance, plus the penalty."""
-        return self._out(self._record.values["objective"])
 
     @property
     def n_obs(self) -> Any:
@@ -113,6 +130,16 @@ class Estimates:
     @property
     def bic(self) -> Any:
         return self._out(np.log(self._record.values["n_obs"]) * self._record.n_parameters - 2 * self._record.loglik)
+
+    @property
+    def has_std_errors(self) -> Any:
+        """Whether textbook errors and p-values hold: the fit converged, with no penalty or binding bound."""
+        return self._out(self._record.textbook)
+
+    @property
+    def has_training_rows(self) -> bool:
+        """False once loaded or unpickled, when there are no residuals, leverages or bootstrap draws."""
+        return self._record.training is not None
 
     def cov(self, kind: str | None = None, clusters: Any = None) -> np.ndarray:
         """The covariance of the flattened coefficients. `kind` is "model", "HC0" to "HC3", or "cluster"."""
@@ -156,8 +183,9 @@ class Estimates:
 
     def residuals(self, kind: str = "deviance") -> np.ndarray:
         """For each row that was fitted: "deviance", "pearson", "response" or "working"."""
-        if kind not in RESIDUALS[: 3 if self._record.likelihood.shape else 4]:
-            raise unknown("kind of residual", kind, RESIDUALS[: 3 if self._record.likelihood.shape else 4])
+        kinds = RESIDUALS[:-1] if self._record.likelihood.shape else RESIDUALS
+        if kind not in kinds:
+            raise unknown("kind of residual", kind, kinds)
         return self._out(self._record.rows("A residual").rows(kind))
 
     def fitted(self, kind: str = "mean") -> np.ndarray:
@@ -171,6 +199,10 @@ class Estimates:
         if self._record.values["shrunk"].any():
             raise ValueError("Leverage is computed for fits with no penalty. Refit without it.")
         return self._out(self._record.rows("Leverage").rows("leverage"))
+
+    def batches(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
+        """The rows of `scan(...)` a frame at a time: the columns that this model reads, typed as it was fitted."""
+        return prediction.tables(self._record, X, {"offset": offset})
 
     def save(self, path: Any) -> None:
         """Write arrays and JSON, atomically. The file holds the table's statistics, but none of the training rows."""

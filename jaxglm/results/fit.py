@@ -33,11 +33,14 @@ class Fit(Estimates):
     @property
     def history(self) -> dict[str, np.ndarray]:
         """The `objective` at each iteration or epoch, and the mean `validation` deviance if there was one."""
-        history = self._record.values["history"][0]
-        if history.ndim == 1:
-            return {"objective": history[~np.isnan(history)]}
-        objective, validation = history[:, : self.n_iter]
-        return {"objective": objective} | ({} if np.isnan(validation).all() else {"validation": validation})
+        return history_of(self._record, 0)
+
+    @property
+    def weights(self) -> np.ndarray | None:
+        """`weights` times `freq_weights` for each row that was fitted, or `None` if the rows count alike."""
+        rows = self._record.rows("A row's weight")
+        own = rows.problem.members.columns(rows.points.member) if rows.problem.members else {}
+        return np.array(own["weights"][0], float) if "weights" in own else rows.problem.source.column("weights")
 
     def table(
         self, kind: str | None = None, clusters: Any = None, level: float = 0.95, exponentiate: bool = False
@@ -45,10 +48,8 @@ class Fit(Estimates):
         """A row per coefficient. `exponentiate` turns the estimates and limits into odds or rate ratios."""
         import pandas as pd
 
-        columns, labels = (
-            inference.columns(self._record, kind, clusters, level, exponentiate),
-            inference.coefficient_labels(self._record),
-        )
+        columns = inference.columns(self._record, kind, clusters, level, exponentiate)
+        labels = inference.coefficient_labels(self._record)
         index = pd.Index(labels).set_names(["term", "class"] if self._record.likelihood.shape else "term")
         return pd.DataFrame({key: values[0] for key, values in columns.items()}, index)
 
@@ -101,20 +102,15 @@ class Fit(Estimates):
         record = self._record
         root, quantile = record.covariance(kind, clusters), inference.quantile(record, level)[0]
         with jax.enable_x64(True):
-            rows = (
-                prediction.NewRows(record, x, {"offset": offset}, unseen)
-                for x in prediction.tables(record, X, {"offset": offset})
-            )
+            rows = (prediction.NewRows(record, x, {"offset": offset}, unseen) for x in self.batches(X, offset=offset))
             return np.concatenate([prediction.mean_interval(record, some, root, quantile) for some in rows])
 
     def sample(
         self, X: Any, seed: int | None = None, *, offset: Any = None, weights: Any = None, unseen: str = "error"
     ) -> np.ndarray:
         """A random response for each row. A weight divides the dispersion; for the binomial it is the trials."""
-        X = streaming.read_whole(X, self._record.schema) if streaming.is_scan(X) else X
         with jax.enable_x64(True):
-            rows = prediction.NewRows(self._record, X, {"offset": offset, "weights": weights}, unseen, use="sample")
-            return prediction.sample(self._record, rows, seed)
+            return prediction.sample(self._record, self._whole(X, None, offset, weights, unseen, "sample"), seed)
 
     def score(
         self,
@@ -127,16 +123,18 @@ class Fit(Estimates):
         unseen: str = "error",
     ) -> float:
         """A loss on these rows, lower being better. A formula finds y in the frame."""
-        X = streaming.read_whole(X, self._record.schema) if streaming.is_scan(X) else X
         with jax.enable_x64(True):
-            rows = prediction.NewRows(self._record, X, {"offset": offset, "weights": weights}, unseen, y, "score")
-            return rows.score(metric or "deviance")
+            return self._whole(X, y, offset, weights, unseen, "score").score(metric or "deviance")
+
+    def _whole(self, X: Any, y: Any, offset: Any, weights: Any, unseen: str, use: str) -> prediction.NewRows:
+        X = streaming.read_whole(X, self._record.schema) if streaming.is_scan(X) else X
+        return prediction.NewRows(self._record, X, {"offset": offset, "weights": weights}, unseen, y, use)
 
     def plot(self, kind: str | None = None, **options: Any) -> Any:
         """A matplotlib figure: "coefficients", "residuals" or "history"."""
         from jaxglm import plots
 
-        return plots.plot_fit(self, kind, **options)
+        return plots.plot(self, kind, **options)
 
     def __repr__(self) -> str:
         sizes = f"{self.coef.size} coefficients, {self.n_obs:,} observations"
@@ -144,6 +142,14 @@ class Fit(Estimates):
 
     def _repr_html_(self) -> str:
         return Summary(repr(self))._repr_html_() + self.table().to_html(max_rows=60)
+
+
+def history_of(record: Record, index: int) -> dict[str, np.ndarray]:
+    history = record.values["history"][index]
+    if history.ndim == 1:
+        return {"objective": history[~np.isnan(history)]}
+    objective, validation = history[:, : record.values["n_iter"][index]]
+    return {"objective": objective} | ({} if np.isnan(validation).all() else {"validation": validation})
 
 
 def statuses(record: Record) -> np.ndarray:

@@ -8,36 +8,29 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from jaxglm.results import storage
-from jaxglm.results.fit import Fit, pick, statuses
-from jaxglm.results.record import Record
+from jaxglm.results.estimates import Result
+from jaxglm.results.fit import Fit, history_of, pick, statuses
 from jaxglm.results.summary import Summary
 from jaxglm.solvers.status import Status
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_FAILED = [Status.DIVERGED.code, Status.INVALID_START.code]
+FAILED = (Status.DIVERGED, Status.INVALID_START)  # these leave no usable coefficients
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Sweep:
-    """`params` holds each grid key's value at each point, and `scores` the loss of each point and fold."""
+class Sweep(Result):
+    """`params` holds each grid key's value at each point, and `scores` the loss of each point and fold.
 
-    _record: Record
+    `coef` is fitted on all the rows, or with `refit=False` is the mean of the folds' fits.
+    """
+
     params: dict[str, np.ndarray]
     _scores: np.ndarray | None
     _fold_status: np.ndarray | None
     metric: str
     refit: bool
-
-    @property
-    def coef(self) -> np.ndarray:
-        """(points, p) or (points, p, K): fitted on all the rows, or with `refit=False` the mean of the folds' fits."""
-        return self._record.values["coef"]
-
-    @property
-    def names(self) -> list[str]:
-        return self._record.schema.names
 
     @property
     def scores(self) -> np.ndarray | None:
@@ -63,8 +56,9 @@ class Sweep:
         return self._record.values["deviance"]
 
     @property
-    def objective(self) -> np.ndarray:
-        return self._record.values["objective"]
+    def history(self) -> list[dict[str, np.ndarray]]:
+        """Each point's `Fit.history`. With `refit=False`, that of its first fold."""
+        return [history_of(self._record, point) for point in range(len(self))]
 
     def __len__(self) -> int:
         return len(self._record)
@@ -82,9 +76,8 @@ class Sweep:
         """Each point's mean score and its standard error, both pooled over seeds."""
         if self._scores is None:
             raise ValueError("There are no held-out scores to choose by. Give the sweep cv= or validation=.")
-        scores = np.where(
-            np.isin(self._codes, _FAILED).any(axis=1, keepdims=True) | np.isnan(self._scores), np.inf, self._scores
-        )
+        failed = np.isin(self._codes, [status.code for status in FAILED]).any(axis=1, keepdims=True)
+        scores = np.where(failed | np.isnan(self._scores), np.inf, self._scores)
         settings = [values.tolist() for key, values in self.params.items() if key != "seed"]
         numbers: dict[tuple, int] = {}
         setting = np.array([numbers.setdefault(tuple(v[k] for v in settings), len(numbers)) for k in range(len(self))])
@@ -106,6 +99,11 @@ class Sweep:
     def score_errors(self) -> np.ndarray:
         """The standard error of each mean score, across folds, or across seeds for a validation set."""
         return self._ranking[1]
+
+    @property
+    def has_best(self) -> bool:
+        """Whether any point has a finite held-out score. The `best` attributes raise if none has."""
+        return self._scores is not None and bool(np.isfinite(self.mean_scores).any())
 
     @property
     def best_index(self) -> int:
@@ -137,7 +135,7 @@ class Sweep:
         """A row per point."""
         import pandas as pd
 
-        slopes = np.nan_to_num(self.coef).reshape(len(self), len(self.names), -1)[:, self._record.schema.intercept :]
+        slopes = np.nan_to_num(self.coef).reshape(len(self), len(self.names), -1)[:, self.has_intercept :]
         scores = {} if self._scores is None else {"score": self._scores.mean(axis=1), "score_error": self.score_errors}
         facts = {"nonzero": slopes.any(axis=2).sum(axis=1), "deviance": self.deviance, "status": self.status}
         return pd.DataFrame(
@@ -148,7 +146,7 @@ class Sweep:
         """A matplotlib figure: "path", "scores" or "history"."""
         from jaxglm import plots
 
-        return plots.plot_sweep(self, kind, **options)
+        return plots.plot(self, kind, **options)
 
     def save(self, path: Any) -> None:
         """Write arrays and JSON, atomically. A schedule in the grid is kept by its description alone."""
@@ -161,8 +159,7 @@ class Sweep:
         storage.write(path, "Sweep", self._record, arrays, {"metric": self.metric, "refit": self.refit})
 
     def __repr__(self) -> str:
-        scored = self._scores is not None and np.isfinite(self.mean_scores).any()
-        best = f", best {self.metric} {self.mean_scores.min():.6g} at {self.best_params}" if scored else ""
+        best = f", best {self.metric} {self.mean_scores.min():.6g} at {self.best_params}" if self.has_best else ""
         return f"<Sweep: {len(self)} points over {', '.join(self.params)}{best}>"
 
     def _repr_html_(self) -> str:
