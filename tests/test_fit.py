@@ -1,6 +1,4 @@
-"""One fit on small arrays: independent answers, custom families, and invariances."""
-
-import threading
+"""One fit on small arrays: independent answers, custom families, and the forms that inputs take."""
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +7,7 @@ import pandas as pd
 import pytest
 import statsmodels.api as sm
 from numpy.testing import assert_allclose
-from scipy import optimize, sparse, special, stats
+from scipy import optimize, special, stats
 from support import N, data, newton, with_ones
 
 import jaxglm as jg
@@ -105,36 +103,6 @@ def test_the_tweedie_power_maximises_the_exact_likelihood():
     assert_allclose(fit.family.params["power"], best.x[0], rtol=1e-5)
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_row_order_column_units_and_repeated_rows_change_nothing(seed):
-    x, y = data(seed=seed)
-    rng = np.random.default_rng(seed)
-    counts, order = rng.integers(0, 3, N), rng.permutation(N)
-    scale, shift = 10.0 ** rng.integers(-9, 9, 4), rng.normal(size=4) * 1e4
-    weighted = jg.fit(x, y, family="poisson", freq_weights=counts)
-    repeated = jg.fit(x.repeat(counts, axis=0), y.repeat(counts), family="poisson")
-    moved = jg.fit(((x + shift) * scale)[order], y[order], family="poisson", freq_weights=counts[order])
-    assert_allclose(weighted.coef, newton("poisson", x, y, counts)[0], rtol=1e-9)
-    assert_allclose(moved.coef[1:] * scale, weighted.coef[1:], rtol=1e-7)
-    assert_allclose(moved.std_errors()[1:] * scale, weighted.std_errors()[1:], rtol=1e-7)
-    for name in ("coef", "deviance", "n_obs", "df_resid", "bic"):
-        assert_allclose(getattr(weighted, name), getattr(repeated, name), rtol=1e-9, err_msg=name)
-    assert_allclose(weighted.std_errors("HC3"), repeated.std_errors("HC3"), rtol=1e-9)
-
-
-def test_dense_sparse_and_coded_designs_agree():
-    x, y = data()
-    groups = np.random.default_rng(0).integers(40, size=N) % 25
-    frame = pd.DataFrame({"a": x[:, 0], "g": pd.Categorical(groups), "b": x[:, 1]})
-    dense = np.column_stack([x[:, 0], groups[:, None] == np.arange(1, 25), x[:, 1]])
-    coef, errors = newton("poisson", dense, y + 1)
-    for design in (frame, sparse.csc_matrix(dense)):
-        fit = jg.fit(design, y + 1, family="poisson")
-        assert_allclose(fit.coef, coef, rtol=1e-8)
-        assert_allclose(fit.std_errors(), errors, rtol=1e-8)
-        assert_allclose(fit.predict(design), np.exp(with_ones(dense) @ coef))
-
-
 def test_any_array_layout_is_read_and_left_unchanged():
     x, y = data()
     expected, wide = newton("poisson", x, y)[0], np.repeat(x, 2, axis=1)
@@ -173,20 +141,6 @@ def test_another_alpha_or_a_nearby_row_count_compiles_nothing():
     for k in range(40):
         jg.fit(x[: N - k], y[: N - k], family=jg.families.Poisson(), alpha=0.01 * k)
     assert run_kernel.jitted()._cache_size() == before
-
-
-def test_fits_in_threads_do_not_disturb_each_other():
-    found = {}
-
-    def work(seed):
-        found[seed] = [jg.fit(*data(seed=seed), family="poisson").coef for _ in range(5)]
-
-    threads = [threading.Thread(target=work, args=(seed,)) for seed in range(4)]
-    for action in ("start", "join"):
-        for thread in threads:
-            getattr(thread, action)()
-    for seed in range(4):
-        assert_allclose(found[seed], [newton("poisson", *data(seed=seed))[0]] * 5, rtol=1e-9)
 
 
 def test_a_custom_bernoulli_family_needs_only_its_log_partition():

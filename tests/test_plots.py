@@ -2,6 +2,7 @@
 
 import gc
 import io
+import pickle
 import subprocess
 import sys
 import weakref
@@ -161,6 +162,15 @@ def test_kinds_are_those_that_can_be_drawn(fit, lasso, trained, tmp_path):
         loaded.plot("residuals")
     with pytest.raises(ValueError, match="Did you mean 'path'"):
         lasso.plot("paths")
+
+
+def test_results_say_what_they_hold(fit, lasso, trained):
+    assert (fit.weights == weights).all() and lasso.best.weights is None
+    assert fit.has_intercept and fit.has_std_errors and not lasso.best.has_std_errors
+    assert fit.has_training_rows and not pickle.loads(pickle.dumps(fit)).has_training_rows
+    assert (fit.step_unit, trained.step_unit, fit.label) == ("iteration", "epoch", None)
+    assert trained.has_best and trained.device == fit.device
+    np.testing.assert_equal(trained.history, [point.history for point in trained])
 
 
 def test_figures_belong_to_the_caller(fit):

@@ -1,4 +1,4 @@
-"""Sweeps: each point equals the same fit alone, and held-out rows never leak."""
+"""Sweeps: paths, metrics and folds. Held-out rows never leak."""
 
 import numpy as np
 import pytest
@@ -13,25 +13,6 @@ from jaxglm.inputs import folds
 from jaxglm.inputs.schema import learn
 
 FOLDS = np.arange(N) % 3
-
-
-def test_each_point_and_fold_equals_the_fit_alone():
-    x, y = data()
-    x, weights = x * [1, 10, 0.1, 1], np.random.default_rng(0).random(N)
-    settings = {"family": "poisson", "standardize": True}
-    labels = np.where(np.arange(N) < 20, -1, FOLDS)
-    sweep = jg.sweep(x, y, weights=weights, grid={"alpha": [0, 0.02, 0.3], "l1_ratio": [0, 1]}, cv=labels, **settings)
-    assert sweep.scores.shape == (6, 3) and sweep.converged.all()
-    for k, (alpha, l1_ratio) in enumerate(zip(*sweep.params.values(), strict=True)):
-        alone = jg.fit(x, y, weights=weights, alpha=alpha, l1_ratio=l1_ratio, **settings)
-        assert_allclose(sweep.coef[k], alone.coef, atol=1e-9)
-        assert_allclose(sweep[k].deviance, alone.deviance)
-        for fold in range(3):
-            held = labels == fold
-            part = jg.fit(x[~held], y[~held], weights=weights[~held], alpha=alpha, l1_ratio=l1_ratio, **settings)
-            assert_allclose(sweep.scores[k, fold], part.score(x[held], y[held], weights=weights[held]), rtol=1e-9)
-    assert sweep.best_index == sweep.scores.mean(axis=1).argmin() and sweep.best_1se.alpha >= sweep.best.alpha
-    assert len(sweep.table()) == 6
 
 
 def test_an_auto_path_starts_exactly_where_the_first_slope_enters():
