@@ -15,7 +15,7 @@ from benchmarks.workloads import fit_with_errors, workload
 GROUPS, TOLERANCES = ("gpu",), [1e-3, 1e-4, 1e-5, 1e-6]
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1))
+@functools.partial(jax.jit, static_argnums=(0, 1), compiler_options={"xla_gpu_autotune_level": 0})
 def _logistic(n, p):
     """Made on the device, where it takes no time."""
     root = np.linalg.cholesky(0.6 ** np.abs(np.subtract.outer(np.arange(p), np.arange(p))))
@@ -88,15 +88,15 @@ def _sklearn(x, y, tol):
 @workload("gpu-logistic-host", "the same, from the host", 2, GROUPS, host=True)
 @workload("gpu-logistic", "logistic, 10M × 256, float32, on the device", 2, GROUPS, host=False)
 def logistic(scale, host):
-    x, y = _logistic(int(1e7 * scale), 256)
-    x, y = (np.array(x), np.array(y)) if host else (x, y)
+    placed = _logistic(int(1e7 * scale), 256)
+    x, y = map(np.array, placed) if host else placed
     rivals = {
         "PyTorch L-BFGS": lambda tol: _torch_path(_tensor(x), _tensor(y), [0.0], tol),
         "scikit-learn on PyTorch": functools.partial(_sklearn, x, y),
         "cuML": functools.partial(_cuml, x, y),
     }
     fit = lambda: jg.fit(x, y, family="binomial", dtype="float32").coef[None]  # noqa: E731
-    return Job(fit, rivals, lambda coefs: _objectives(x, y, coefs, 0), 1e-6, None if host else x, TOLERANCES)
+    return Job(fit, rivals, lambda coefs: _objectives(*placed, coefs, 0), 1e-6, None if host else x, TOLERANCES)
 
 
 @workload("gpu-sweep", "5 folds × 200 alphas and the refit, 1M × 256, float32", 20, GROUPS)

@@ -138,6 +138,8 @@ def sparse_ridge(scale):
     return _job("binomial", x, y, peers.sklearn("binomial", x, y, 1 / n, solvers=["newton-cg", "lbfgs"]), 1 / n)
 
 
+@workload("path-2000", "logistic lasso, 100 alphas, 2000 × 800", 1, UNTUNED, n=2000, p=800, depth=1e-2)
+@workload("path-300", "logistic lasso, 100 alphas, 300 × 30,000", 1, UNTUNED, n=300, p=30_000, depth=1e-2)
 @workload("wide-path", "logistic lasso, 100 alphas, 1000 × 10,000", 1, n=1000, p=10_000, depth=1e-2)
 @workload("lasso-path", "logistic lasso, 100 alphas, 50k × 300", 2, n=50_000, p=300, depth=1e-4)
 def lasso_path(scale, n, p, depth):

@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from jaxglm.errors import ConvergenceWarning
+from jaxglm.version import __version__
 
 if TYPE_CHECKING:
     from jaxglm import families
@@ -27,6 +28,7 @@ __all__ = [
     "Solution",
     "Status",
     "Sweep",
+    "__version__",
     "anova",
     "families",
     "fit",
@@ -56,8 +58,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in ("families", "sklearn"):
         return importlib.import_module(f"jaxglm.{name}")
-    if name == "__version__":
-        return importlib.import_module("importlib.metadata").version("jaxglm")
     for home, names in _HOMES.items():
         if name in names:
             return globals().setdefault(name, getattr(importlib.import_module(f"jaxglm.{home}"), name))

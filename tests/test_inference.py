@@ -2,7 +2,6 @@
 
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 import statsmodels.api as sm
 import statsmodels.formula.api as smf
@@ -92,7 +91,7 @@ def test_the_bootstrap_is_a_refit_on_resampled_rows_and_draws_clusters_whole():
 def test_prediction_matches_columns_by_name_and_rereads_the_offset(fit, reference):
     new = FRAME[["o", "g", "b", "a"]][::-7].assign(o=0.5)
     expected = reference.get_prediction(new, offset=new["o"])
-    assert_allclose(fit.predict(pl.from_pandas(new)), expected.predicted_mean)
+    assert_allclose(fit.predict(pytest.importorskip("polars").from_pandas(new)), expected.predicted_mean)
     assert_allclose(fit.predict(new, "link", offset=0.0), np.log(expected.predicted_mean) - 0.5, atol=1e-9)
     assert_allclose(fit.mean_interval(new), expected.conf_int(), rtol=1e-7)
     gappy = fit.predict(new.assign(a=[np.nan, *new["a"][1:]]))

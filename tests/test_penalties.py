@@ -1,6 +1,5 @@
 """Penalties, against glum and against the optimality conditions."""
 
-import glum
 import numpy as np
 import pandas as pd
 import pytest
@@ -18,7 +17,7 @@ def test_elastic_net_with_factors_weights_and_offset_matches_glum(l1_ratio):
     weights, offset = rng.random(N), rng.normal(size=N) / 4
     settings = {"family": "gamma", "alpha": 0.05, "l1_ratio": l1_ratio}
     fit = jg.fit(x, y, penalty_factor=factor, weights=weights, offset=offset, **settings)
-    model = glum.GeneralizedLinearRegressor(P1=factor, P2=factor, gradient_tol=1e-10, **settings)
+    model = pytest.importorskip("glum").GeneralizedLinearRegressor(P1=factor, P2=factor, gradient_tol=1e-10, **settings)
     model.fit(x, y, sample_weight=weights, offset=offset)
     assert_allclose(fit.coef, np.append(model.intercept_, model.coef_), atol=1e-7)
     assert ((fit.coef[1:] == 0) == (model.coef_ == 0)).all()

@@ -19,6 +19,7 @@ from numpy.testing import assert_allclose
 from support import data, newton
 
 import jaxglm as jg
+from jaxglm.design import placement
 from jaxglm.inputs import streaming
 from jaxglm.objective.devices import Devices
 
@@ -29,11 +30,16 @@ MODEL = {"family": "poisson", "offset": "o"}
 FORMULA, ADAM = "y ~ bs(a, df=4) + b + g", {"solver": "adam", "batch_size": 100, "epochs": 4}
 
 
+ON_CPU = jax.default_backend() == "cpu"
+on_three_cpus = pytest.mark.skipif(not ON_CPU, reason="it needs the three devices that a CPU is set to pose as")
+
+
 @pytest.fixture(scope="module")
 def single():
     return jg.fit(FORMULA, FRAME, clusters="site", **MODEL)
 
 
+@on_three_cpus
 def test_rows_divided_among_devices(single):
     fit = jg.fit(FORMULA, FRAME, clusters="site", devices="all", **MODEL)
     assert fit.device.startswith("3 ×")
@@ -42,6 +48,7 @@ def test_rows_divided_among_devices(single):
     assert_allclose(fit.residuals(), single.residuals(), atol=1e-9)
 
 
+@on_three_cpus
 def test_minibatches_do_not_depend_on_the_number_of_devices():
     one, three = (jg.fit(FORMULA, FRAME, devices=count, validation=FRAME[:99], **ADAM, **MODEL) for count in (1, 3))
     assert_allclose(three.coef, one.coef, atol=1e-10)
@@ -58,6 +65,7 @@ def test_an_array_that_is_already_sharded_stays_where_it_is():
     assert_allclose(fit.coef, newton("poisson", x, y)[0], atol=1e-6)
 
 
+@on_three_cpus
 def test_a_batch_is_divided_among_devices():
     responses = np.column_stack([Y, Y[::-1], Y + 1, 2 * Y, Y % 3])
     fits = jg.fit_many(X, responses, family="poisson", devices=2)
@@ -123,6 +131,12 @@ def test_an_accelerator_without_float64_or_room_gets_float32_and_a_stream():
     assert_allclose(fit.coef[1:], newton("poisson", X, Y)[0][1:], atol=1e-5)
 
 
+@pytest.mark.parametrize("rows", [40, 1001])
+def test_a_large_array_reaches_an_accelerator_whole_in_chunks(rows):
+    with mock.patch.object(placement, "CHUNK_BYTES", 1000), jax.enable_x64(True):
+        assert (np.asarray(placement._send_in_chunks(X[:rows], jax.devices()[0])) == X[:rows]).all()
+
+
 def launch(code, *args):
     prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
     return subprocess.Popen([sys.executable, "-c", prelude + code, *map(str, args)], stdout=subprocess.PIPE, text=True)
@@ -145,6 +159,7 @@ except ValueError as error:
 """
 
 
+@on_three_cpus
 def test_two_processes_with_their_own_rows_get_one_fit(files, single):
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -172,7 +187,9 @@ def long_run(kind, checkpoint=None, **changes):
 def test_a_killed_run_resumes_to_the_same_result(kind, stop, tmp_path):
     child = launch("from test_scaling import *; long_run(*sys.argv[1:]); print('finished')", kind, tmp_path)
     try:
-        while len(list(tmp_path.glob("[a-z]*.npz"))) < (2 if kind == "training" else 4) and child.poll() is None:
+        while (
+            len(list(tmp_path.glob("[a-z]*.npz"))) < (4 if kind == "sweep" and ON_CPU else 2) and child.poll() is None
+        ):
             time.sleep(0.002)
         child.send_signal(stop)
         assert "finished" not in child.communicate(timeout=60)[0]

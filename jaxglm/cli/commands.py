@@ -9,6 +9,7 @@ import typer
 from typer import Argument, Option
 
 from jaxglm.cli.console import plain_failures
+from jaxglm.version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -52,9 +53,7 @@ def _reads_files(command: Callable) -> Callable:
 
 def _version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print("jaxglm", version("jaxglm"))
+        print("jaxglm", __version__)
         raise typer.Exit
 
 

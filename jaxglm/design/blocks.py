@@ -50,6 +50,8 @@ class DenseBlock:
         return jnp.tensordot(self.values, coef, (int(not self.transposed), 0))
 
     def rmatvec(self, residual: Array) -> Array:
+        if self.width == 1 and jax.default_backend() != "cpu":  # a sum fuses with whatever makes the residuals
+            return scale_rows(self.values.ravel(), residual).sum(axis=0, keepdims=True)
         if self.transposed:
             return jnp.tensordot(self.values, residual, 1)
         return jnp.moveaxis(jnp.tensordot(residual, self.values, (0, 0)), -1, 0)

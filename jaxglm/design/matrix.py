@@ -118,7 +118,7 @@ class Matrix:
         dense, indexed = stored[stored < self.n_dense], stored[stored >= self.n_dense] - self.n_dense
         return replace(
             self,
-            dense=self.dense.take(dense, axis=1) if len(dense) else None,
+            dense=self.dense[:, dense] if len(dense) else None,
             indexed=self._by_column[:, indexed].tocsr() if len(indexed) else None,
             order=np.argsort(stored >= self.n_dense, kind="stable") if len(dense) and len(indexed) else None,
         )

@@ -10,7 +10,7 @@ from jaxglm.fitting import screening
 from jaxglm.fitting.descent import descend
 from jaxglm.fitting.loops import in_loops, in_one_loop
 from jaxglm.fitting.models import Relay
-from jaxglm.fitting.monitor import Arrays
+from jaxglm.fitting.monitor import Arrays, Monitor
 from jaxglm.fitting.plan import Plan, choose
 from jaxglm.fitting.problem import Points, Problem, put
 from jaxglm.fitting.waves import in_waves
@@ -74,7 +74,10 @@ def _solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan,
 
         return screening.solve(problem, group, start, relay, restricted)
     if plan.products:
-        results = in_one_loop(problem, group, start, plan, np.full(group.size, min(plan.max_iter, 30)))
+        # Each core takes a share of the lanes. What they cannot settle quickly is left to the plan's other means.
+        shared = group.size >= 16 and problem.source.layout.devices.one_cpu
+        quick = plan._replace(width=-(-group.size // (1 + shared)), max_iter=min(plan.max_iter, 30))
+        results = in_loops(replace(problem, monitor=Monitor()), group, start, quick)
         if (results["status"] == Status.CONVERGED.code).all():
             return results
         plan = plan._replace(products=False)

@@ -1,5 +1,6 @@
 """The host's side of a Newton iteration: passes, and the models of the curvature that are made from them."""
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +21,7 @@ from jaxglm.solvers.start import Null, pinned
 from jaxglm.solvers.status import Status
 
 FIRST_ORDER = ("weight", "loss", "spread", "gradient")
+WATCHED = ("status", "decrement", "dispersion", "rejections")  # what the host reads of the state at every step
 
 
 @program(0)
@@ -155,4 +157,12 @@ class Modeller:
         flags = stage.exact, fresh and stage.model in ("dense", "arrow")
         settings = newton.Settings(*map(self._each, limits + flags))
         first_order = {key: sums[key] for key in FIRST_ORDER}
-        return self._mapped(_update, first_order, state, model, self.penalty, self.null, settings)
+        state = self._mapped(_update, first_order, state, model, *self._constants, settings)
+        return state._replace(**self.task.source.layout.devices.fetch({name: getattr(state, name) for name in WATCHED}))
+
+    @functools.cached_property
+    def _constants(self) -> tuple[Penalty, Null]:
+        """An accelerator is sent these once, rather than with each step."""
+        devices = self.task.source.layout.devices
+        stay = devices.on_cpu or len(devices.all) > 1
+        return (self.penalty, self.null) if stay else jax.device_put((self.penalty, self.null), devices.all[0])

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxglm.design.matrix import MANY_LEVELS
-from jaxglm.design.placement import bucket
+from jaxglm.design.placement import RUN_ROWS, bucket
 from jaxglm.fitting.problem import Points, Problem
 from jaxglm.objective.sources import Memory
 from jaxglm.solvers.compiled import LARGEST_HESSIAN
@@ -128,19 +128,17 @@ class _Planner:
         problem, solver, source = self.problem, self.problem.options.solver, self.problem.source
         if solver == "newton" and not self.exact:
             raise ValueError(f"solver='newton' cannot form a {self.size} × {self.size} matrix. Use solver='auto'.")
-        plain_lasso = self.lasso and self.one_piece and problem.members is None
-        if screen and plain_lasso and self.columns > np.clip(self.n_rows, 256, 1024) and source.data is not None:
-            return self._plan([], 40 * self.size, 16, self._tol, screens=True)
+        if not (self.lasso and self.one_piece and problem.members is None and source.data is not None):
+            return self._on_all_columns()
+        # With so few rows, multiplying by X and Xᵀ costs little more than multiplying by XᵀX.
+        squat = self.n_rows <= 4 * source.shape.n_dense and bucket(self.n_rows) <= RUN_ROWS
+        # The inner solves are then most of a large path's work. This leaves each objective within about 1e-9.
+        tol = 3e-4 if squat and self.count > 8 and self.n_rows * self.columns >= 1e6 else self._tol
+        if screen and self.columns > np.clip(self.n_rows, 256, 1024):
+            return self._plan([], 40 * self.size, 16, tol, screens=True)
         plan = self._on_all_columns()
-        squat = self.n_rows <= 4 * source.shape.n_dense and self.n_rows * self.columns <= 2**24 and self.n_rows <= 3072
-        products = plain_lasso and self.penalised and squat and solver == "auto" and self.columns > 100
-        return (
-            plan._replace(
-                products=True, width=min(plan.width, 16), tol=max(plan.tol, self._tol * (problem.options.tol is None))
-            )
-            if products
-            else plan
-        )
+        plan = plan._replace(tol=max(plan.tol, tol)) if plan.stages and problem.options.tol is None else plan
+        return plan._replace(products=not screen and squat and self.penalised and solver == "auto")
 
     def _on_all_columns(self) -> Plan:
         problem, costs, solver, source = self.problem, self.costs, self.problem.options.solver, self.problem.source

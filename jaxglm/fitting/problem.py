@@ -1,6 +1,7 @@
 """A model and its data, and the points of a batch at which to fit it."""
 
 import math
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,6 +22,8 @@ from jaxglm.objective.lanes import Common, Lanes, over_lanes
 from jaxglm.objective.sources import Memory, Source
 from jaxglm.penalty import Penalty
 from jaxglm.solvers.start import Null, null_model
+
+GROUPS_AT_ONCE = 8  # on an accelerator
 
 
 class Points(NamedTuple):
@@ -163,7 +166,7 @@ class Problem:
         devices = self.source.layout.devices
         if self.members is not None:
             numbers += 3 * self.source.n_rows
-        room = 2**27 if devices.on_cpu else min(devices.gather(devices.free_bytes())) / 8
+        room = 2**27 if devices.on_cpu else min(devices.gather(devices.free_bytes())) / (2 * GROUPS_AT_ONCE)
         most = int(min(most if devices.on_cpu else 256 * most, max(room / 8 / numbers, 1)))
         if count <= 2 or most <= 2:
             return min(count, most)
@@ -176,14 +179,30 @@ class Problem:
     ) -> Arrays:
         """Apply a function to each group of lane numbers, and join the results.
 
-        Each core takes a group, unless the cores would do better to share the rows of each pass.
+        Each core takes a group, unless the cores would do better to share the rows of each pass. On an accelerator
+        that lets the host prepare and collect some groups while others run.
         """
-        together = (compiled or self.source.n_rows < 2**14) and self.source.layout.devices.one_cpu
-        results = list((concurrently if together else map)(function, groups(np.arange(count), width)))
-        return {key: np.concatenate([result[key] for result in results])[:count] for key in results[0]}
+        devices, results, lock = self.source.layout.devices, dict[str, Any](), threading.Lock()
+        together = (
+            (compiled or self.source.n_rows < 2**14) and len(devices.all) == 1 and isinstance(self.source, Memory)
+        )
+        room = threading.Semaphore(count if devices.on_cpu else GROUPS_AT_ONCE)
+
+        def run(index: np.ndarray) -> None:
+            with room:
+                part = devices.fetch(function(index))
+            with lock:
+                put(results, index[:0], {key: values[:0] for key, values in part.items()}, count)
+            size = index[-1] + 1 - index[0]
+            put(results, slice(index[0], index[0] + size), {key: values[:size] for key, values in part.items()}, count)
+
+        if count == width:
+            return {key: np.array(values) for key, values in devices.fetch(function(np.arange(count))).items()}
+        list((concurrently if together else map)(run, groups(np.arange(count), width)))
+        return results
 
 
-def put(results: Arrays, index: np.ndarray, part: Arrays, count: int) -> None:
+def put(results: Arrays, index: np.ndarray | slice, part: Arrays, count: int) -> None:
     """File the results of some of `count` lanes."""
     for key, values in part.items():
         if key not in results:

@@ -20,7 +20,7 @@ from jaxglm.objective.sources import Memory
 def _user_start(problem: Problem, points: Points) -> np.ndarray:
     given: Any = problem.options.start
     if given is None:
-        return np.full((points.size, problem.size), np.nan, problem.dtype)
+        return np.broadcast_to(problem.dtype(np.nan), (points.size, problem.size))
     coef, shape = (
         np.asarray(as_numbers(getattr(given, "coef", given), "start")),
         (len(problem.terms.factor), *problem.likelihood.shape),

@@ -69,13 +69,18 @@ def solve(
     coef = np.where(cold, task.null(n_columns).coef, start) if cold.any() else start
     coef = coef if penalty.lower is None else np.clip(coef, penalty.lower, penalty.upper)
 
-    def pulls(coef: np.ndarray) -> np.ndarray:
-        pull = np.asarray(_strongest(penalty, coef, task.total(passes.sums, coef, np.ones(points.size, bool))))
+    def pulls(among: Problem, columns: Any) -> np.ndarray:
+        """On every column, at coefficients that are zero outside these ones."""
+        assert isinstance(task.source, Memory)
+        slopes = among.task(points).each(passes.slopes, coef[:, columns])
+        pull = np.asarray(
+            _strongest(penalty, coef, task.source.owning({"slopes": slopes}).total(passes.gradient, task.lanes))
+        )
         if np.isnan(pull).any():
             problem.check_finite()
         return pull.reshape(n_columns, classes).max(axis=1)
 
-    pull = relay.lent["lent_pull"] if relay.lent and not cold.any() else pulls(coef)
+    pull = relay.lent["lent_pull"] if relay.lent and not cold.any() else pulls(problem, slice(None))
     pull = np.where(coef.reshape(points.size, n_columns, classes).any(axis=(0, 2)), np.inf, pull)
     inside, n_iter, settling = np.zeros(n_columns, bool), 0, False
     while True:
@@ -90,7 +95,7 @@ def solve(
         settling = settling or not violating or inside.all()
         result = inner(smaller, coef[:, chosen], 0 if settling else ROUGH_TOL)
         coef, n_iter = _widened(result["coef"], chosen), n_iter + result["n_iter"]
-        relay.lent = {"lent_pull": (pull := pull if inside.all() else pulls(coef))}
+        relay.lent = {"lent_pull": (pull := pull if inside.all() else pulls(smaller, chosen))}
         failed = (result["status"] != Status.CONVERGED.code).all()
         if failed or (settling and not ((pull > 1) & ~inside).any()):
             return (

@@ -11,7 +11,9 @@ def _dense_least(part: Dense, many: int, gram: bool) -> int:
         return min(8 * part.width + 128, 2048)  # enough to outweigh adding up the p × p results
     if part.column_major:
         return 512  # each column's stretch must be worth fetching
-    return min(32 * many, 512, max(8 * part.width, 128), 2**18 // part.width)  # a matrix product wants some height
+    # A matrix product wants some height, and each block adds up a result of a row for each predictor.
+    height = min(32 * many, 512, max(8 * part.width, 128), 2**18 // part.width)
+    return max(height, min(8 * many, 2**20 // part.width, 128))
 
 
 def _indexed_least(part: Indexed, many: int, gram: bool) -> int:

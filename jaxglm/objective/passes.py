@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxglm.design.blocks import symmetric
+from jaxglm.design.blocks import scale_rows, symmetric
 from jaxglm.objective.objective import Batch, Objective
 
 Sums = dict[str, Any]
@@ -107,6 +107,24 @@ def with_products(objective: Objective) -> Callable[[Array], Sums]:
         return sums | {"times": times, "second": unit * design.join(second).ravel()}
 
     return at
+
+
+def slopes(objective: Objective, coef: Array) -> Array:
+    """Each row's weight times the slope of its loss."""
+    coefs, loss_and_slope = objective.split(coef), jax.vmap(objective.likelihood.loss_and_slope)
+    return objective.each(
+        lambda batch: batch.weigh(loss_and_slope(batch.predictor(coefs), batch.y)[1]), objective.block_rows()
+    )
+
+
+def gradient(objective: Objective) -> Sums:
+    """Σw and the gradient, from a column of `slopes`. That is half the work of `sums`."""
+
+    def one(batch: Batch) -> Sums:
+        counts = jnp.sign(batch.weights)
+        return {"weight": batch.weights.sum(), "gradient": batch.x.rmatvec(scale_rows(counts, batch.columns["slopes"]))}
+
+    return join(objective, objective.total(one))
 
 
 def survey(objective: Objective) -> Sums:

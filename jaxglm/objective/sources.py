@@ -226,11 +226,13 @@ class Memory(Source):
         if len(self.pieces) > 1:
             args = jax.tree.map(np.asarray, args)
         numbers = self.shape.n_dense + 4 * self.shape.entries_per_row + 8 * len(lanes.fold)
+        # Products that are both wide and batched are large enough for XLA to share out among the cores itself.
+        split = split and self.layout.devices.on_cpu and not (len(lanes.fold) >= 8 and self.shape.n_dense > 4096)
         tasks = []
         for piece in self.pieces:
             n_rows = piece.where.stop - piece.where.start
             shares = min(CORES // len(self.pieces), int(n_rows * numbers // THREAD_WORK), n_rows // 256)
-            shares = max(shares, 1) if split and self.layout.devices.on_cpu else 1
+            shares = max(shares, 1) if split else 1
             spans = (np.array([k, k + 1]) * n_rows // shares for k in range(shares))
             tasks += [(replace(piece.rows, span=span), lanes._replace(own=piece.own)) for span in spans]
         return concurrently(lambda task: self._launch(kernel, options, *task, *args), tasks)

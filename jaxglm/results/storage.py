@@ -5,7 +5,6 @@ import os
 import zipfile
 import zlib
 from collections.abc import Mapping
-from importlib.metadata import version
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +14,7 @@ from jaxglm.families import FAMILIES, LINKS, Family, Likelihood, Multinomial, as
 from jaxglm.inputs.schema import Schema
 from jaxglm.results.record import Record
 from jaxglm.solvers.status import Status
+from jaxglm.version import __version__
 
 FORMAT = 1
 _REQUIRED = (
@@ -43,7 +43,7 @@ def write(path: Any, kind: str, record: Record, arrays: Mapping[str, Any] | None
     family, link = record.likelihood.family, record.likelihood.link
     header = {
         "jaxglm_format": FORMAT,
-        "jaxglm_version": version("jaxglm"),
+        "jaxglm_version": __version__,
         "kind": kind,
         "family": {
             "name": family.name,

@@ -75,25 +75,25 @@ def approximate(problem: Quadratic, classes: int, enough: Array) -> Array:
 
     Left uncentred, p columns share a direction with the intercept that is up to p times steeper than any other.
     """
-    penalty, by_class = problem.penalty, lambda vector: vector.reshape(-1, classes)
+    penalty, shape = problem.penalty, (-1,) if classes == 1 else (-1, classes)
     first = jnp.arange(len(problem.origin) // classes) == 0
-    border = by_class(problem.times(jnp.zeros_like(problem.origin).at[0].set(1)))[:, 0]
+    border = problem.times(jnp.zeros_like(problem.origin).at[0].set(1))[::classes]
     loose = penalty.unpenalised[0] & (border[0] > 0)
     if penalty.lower is not None:
         loose &= jnp.isinf(penalty.lower[0]) & jnp.isinf(penalty.upper[0])
     center = jnp.where(loose & ~first, border / border[0], 0)
 
     def shear(step: Array) -> Array:
-        return (by_class(step) - first[:, None] * (center[:, None] * by_class(step)).sum(axis=0)).ravel()
+        return step - jnp.outer(first, center @ step.reshape(shape)).ravel()
 
     def pull_back(slope: Array) -> Array:
-        return (by_class(slope) - center[:, None] * by_class(slope)[0]).ravel()
+        return slope - jnp.outer(center, slope[:classes]).ravel()
 
-    diagonal = by_class(problem.diagonal)
+    diagonal = problem.diagonal - jnp.outer(center**2, problem.diagonal[:classes]).ravel()
     centred = problem._replace(
         gradient=pull_back(problem.gradient),
         times=lambda step: pull_back(problem.times(shear(step))),
-        diagonal=jnp.maximum(diagonal - center[:, None] ** 2 * diagonal[0], 1e-3 * diagonal).ravel(),
+        diagonal=jnp.maximum(diagonal, 1e-3 * problem.diagonal),
     )
     x = descend(centred, problem.origin, 1e-3, 500, enough)[0]
     return jnp.where(jnp.repeat(first & loose, classes), problem.origin + shear(x - problem.origin), x)
