@@ -122,6 +122,14 @@ class Likelihood:
         stiffness = jnp.trace(jnp.atleast_2d(self._second_derivative(z, mean)))
         return stiffness, jnp.ones_like(stiffness) if self.shape else jnp.nan_to_num(jnp.abs(mean / slope), posinf=0)
 
+    def bend(self, z: Array) -> Array:
+        """μ″/μ′ for a scalar z, or else 0."""
+        if self.shape:
+            return jnp.zeros((), z.dtype)
+        one = jnp.ones_like(z)
+        slope, second = jax.jvp(lambda z: jax.jvp(self.mean, (z,), (one,))[1], (z,), (one,))
+        return jnp.where(jnp.isfinite(second / slope), second / slope, 0)
+
     def flat_direction(self, dtype: Any) -> Array:
         """The unit vector along which a vector η moves without changing the model, as in softmax; else zeros."""
         start = self.family.start_like(jnp.zeros(self.shape, dtype))

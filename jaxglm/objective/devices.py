@@ -25,14 +25,20 @@ def _pool() -> ThreadPoolExecutor:
     return ThreadPoolExecutor(max(CORES, jax.local_device_count()), "jaxglm", lambda: setattr(_worker, "busy", True))
 
 
+@functools.cache
+def _helper() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "jaxglm-ahead")
+
+
 def _task(function: Callable, *args: Any) -> Any:
     with jax.enable_x64(True):
         return jax.block_until_ready(function(*args))
 
 
 def in_background(function: Callable) -> None:
+    """Tasks run in order, on a thread of their own."""
     if CORES > 1:
-        _pool().submit(_task, function)
+        _helper().submit(_task, function)
 
 
 def concurrently(function: Callable, items: Iterable) -> Iterator:

@@ -151,6 +151,11 @@ def _accept(
     target = _target(coef, gradient, model, used, penalty, len(null.flat), bar)
     step = target - coef
     decrement = jnp.abs(gradient @ step + penalty.kink_change(coef, target))
+    # The first slopes spread z, which moves the mean of a bent μ. Offsetting that in the intercept saves a pass.
+    variance = jnp.maximum(decrement - penalty.ridge @ step**2, 0) / model.stiffness
+    shift = null.bend * jnp.minimum(variance / 2, 2 / null.bend**2)
+    shift = jnp.where(first & (coef == null.coef).all() & jnp.isfinite(shift), shift, 0) * (jnp.arange(len(coef)) == 0)
+    target, step = target - shift, step - shift
     usable = (model.conditioning > 0) & jnp.isfinite(decrement)
 
     rounding = (8 * eps) ** 2 * (jnp.abs(model.diagonal) @ coef**2 + model.stiffness * null.unit**2)

@@ -15,6 +15,7 @@ class Null(NamedTuple):
     level: Any  # the linear predictor that gives the mean response
     stiffness: Any  # a row's curvature there
     unit: Any  # the change in z that doubles the mean, to first order: z is known to ε times this
+    bend: Any  # see `Likelihood.bend`; 0 without an intercept
     on_edge: Any  # every y is at the same edge of the support, so no finite intercept fits
     flat: Any  # (K,): see `Likelihood.flat_direction`
 
@@ -38,7 +39,7 @@ def null_model(likelihood: Likelihood, survey: Sums, width: int, intercept: bool
     flat: Array = likelihood.flat_direction(z.dtype) if likelihood.shape else jnp.zeros(1, z.dtype)
     coef = jnp.pad(z.ravel() if intercept else jnp.zeros(z.size, z.dtype), (0, (width - 1) * z.size))
     certain = intercept and not likelihood.shape and family.parts.natural is not None
-    return Null(survey["weight"], coef, level, stiffness, unit, on_edge & certain, flat)
+    return Null(survey["weight"], coef, level, stiffness, unit, intercept * likelihood.bend(level), on_edge & certain, flat)
 
 
 def pinned(flat: Any, unpenalised: Any) -> Any:
