@@ -115,6 +115,8 @@ def main():
     print()
     for name, result in results.items():
         notes = [f"{peer} {found.get('note') or duration(found['seconds'])}" for peer, found in result["peers"].items()]
+        if "share" in result:
+            notes.append(f"X is read at {result['share']:.0%} of {result['bandwidth'] / 1e12:.2f} TB/s")
         print(f"{name}: {'; '.join(notes)}") if notes else None
     installed = {found.name.lower(): found.version for found in metadata.distributions()}
     devices = ", ".join({result["device"] for result in results.values()})

@@ -86,7 +86,7 @@ def _sklearn(x, y, tol):
 
 
 @workload("gpu-logistic-host", "the same, from the host", 2, GROUPS, host=True)
-@workload("gpu-logistic", "logistic, 10M × 256, float32, on the device", 2, GROUPS, host=False)
+@workload("gpu-logistic", "logistic, 10M × 256, on the device", 2, GROUPS, host=False)
 def logistic(scale, host):
     placed = _logistic(int(1e7 * scale), 256)
     x, y = map(np.array, placed) if host else placed
@@ -96,12 +96,22 @@ def logistic(scale, host):
         "cuML": functools.partial(_cuml, x, y),
     }
     fit = lambda: jg.fit(x, y, family="binomial", dtype="float32").coef[None]  # noqa: E731
-    return Job(fit, rivals, lambda coefs: _objectives(*placed, coefs, 0), 1e-6, None if host else x, TOLERANCES)
+    return Job(
+        fit,
+        rivals,
+        lambda coefs: _objectives(*placed, coefs, 0),
+        1e-6,
+        None if host else x,
+        TOLERANCES,
+        0 if host else 2,
+    )
 
 
-@workload("gpu-sweep", "5 folds × 200 alphas and the refit, 1M × 256, float32", 20, GROUPS)
-def sweep(scale):
-    x, y = _logistic(int(1e6 * scale), 256)
+@workload("gpu-sweep-host", "the same, from the host", 20, GROUPS, host=True)
+@workload("gpu-sweep", "5 folds × 200 alphas and the refit, 1M × 256, on the device", 20, GROUPS, host=False)
+def sweep(scale, host):
+    placed = _logistic(int(1e6 * scale), 256)
+    x, y = map(np.array, placed) if host else placed
     alphas, folds = np.geomspace(10, 1e-5, 200), np.arange(len(x)) % 5
 
     def theirs(tol):
@@ -110,19 +120,25 @@ def sweep(scale):
 
     fit = lambda: jg.sweep(x, y, family="binomial", grid={"alpha": alphas}, cv=folds, dtype="float32").coef  # noqa: E731
     return Job(
-        fit, {"PyTorch L-BFGS loop": theirs}, lambda coefs: _objectives(x, y, coefs, alphas), 1e-4, x, TOLERANCES
+        fit,
+        {"PyTorch L-BFGS loop": theirs},
+        lambda coefs: _objectives(*placed, coefs, alphas),
+        1e-4,
+        None if host else x,
+        TOLERANCES,
     )
 
 
-@workload("gpu-responses", "1M Poisson fits with errors, 500 × 10, float32", 5, GROUPS)
-def responses(scale):
+@workload("gpu-responses-host", "the same, from the host", 5, GROUPS, host=True)
+@workload("gpu-responses", "1M Poisson fits with errors, 500 × 10, on the device", 5, GROUPS, host=False)
+def responses(scale, host):
     x, chunk = correlated(500, 10).astype(np.float32), min(50_000, int(1e6 * scale))
 
     def draw(key):
         return jax.random.poisson(key, jnp.exp(1 + x @ jax.random.normal(key, (10, chunk)) / 6)).astype(np.float32)
 
     counts = jnp.hstack([jax.jit(draw)(key) for key in jax.random.split(jax.random.key(0), int(1e6 * scale) // chunk)])
-    first = np.asarray(counts[:, :2000], float)
+    counts, first = np.array(counts) if host else counts, np.asarray(counts[:, :2000], float)
 
     def judge(coefs):
         z = x.astype(float) @ coefs[:2000, 1:].T + coefs[:2000, 0]

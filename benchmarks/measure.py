@@ -23,6 +23,7 @@ class Job:
     accuracy: float = 1e-8
     data: object = None  # X, for its size and the time to read it once
     tolerances: list[float] = field(default_factory=lambda: TOLERANCES)
+    reads: int = 0  # of X in a pass, where that is bound by an accelerator's memory
 
 
 def timed(function, *args):
@@ -70,7 +71,7 @@ def _passes(job):
         import jax
 
         seconds, sums = timed(lambda: jax.block_until_ready(total(source, kernel, *args, **options)))
-        seen.append((source.n_rows, seconds) if kernel is passes.sums else (0, 0))
+        seen.append((source.n_rows, seconds) if kernel in (passes.sums, passes.gradient) else (0, 0))
         return sums
 
     with mock.patch.object(sources.Memory, "total", spy):
@@ -86,6 +87,14 @@ def _read_time(x):
     return best_time(lambda: jax.block_until_ready(x @ vector), seconds=0.2)
 
 
+def _copy_bandwidth():
+    """Bytes read and written in a second, on an accelerator."""
+    import jax
+
+    array, copy = jax.numpy.zeros(2**30, "float32"), jax.jit(lambda array: array + 1)
+    return 2 * array.nbytes / best_time(lambda: copy(array).block_until_ready(), seconds=0.3)
+
+
 def _peer(peer, job, best, patience):
     """The peer's time at its loosest tolerance that passes, or why it has none; and its objective."""
     for tolerance in job.tolerances:
@@ -93,12 +102,13 @@ def _peer(peer, job, best, patience):
         value = job.objective(coef)
         if np.all(value - best <= job.accuracy):
             return {"seconds": seconds, "tolerance": tolerance}, value
-        if seconds > patience + 0.5:  # a first call may include imports or compiling
+        if seconds > patience + 0.5 and tolerance != job.tolerances[0]:  # a first call may import or compile
             return {"note": f"not accurate after {seconds:.3g} s"}, value
     return {"note": "never accurate enough"}, value
 
 
 def measure(job, with_peers=True):
+    import jax
     import threadpoolctl
 
     with peak_memory() as peak:
@@ -109,6 +119,9 @@ def measure(job, with_peers=True):
         result |= {"passes": len(passes), "pass": float(np.median(passes))}
     if job.data is not None:
         result["read"] = _read_time(job.data)
+    if job.reads and "pass" in result and jax.default_backend() != "cpu":
+        result["bandwidth"] = _copy_bandwidth()
+        result["share"] = job.reads * job.data.nbytes / result["pass"] / result["bandwidth"]
     best, fastest = ours, np.inf
     for name, peer in job.peers.items() if with_peers else ():
         try:

@@ -30,6 +30,7 @@ def _eliminate(matrix: Array, floor: Array | None = None) -> Array:
         pivot = lax.dynamic_index_in_dim(row, k, keepdims=False, allow_negative_indices=False)
         scale = lax.rsqrt(pivot if floor is None else jnp.where(pivot > floor[k], pivot, jnp.inf))
         multiples, row = jnp.where(index > k, row * scale, 0), jnp.where(index == k, 1, row) * scale
+        multiples, row = lax.optimization_barrier((multiples, row))  # or each entry would compute them again
         return jnp.where(index[:, None] == k, row, jnp.where(index == k, 0, work) - multiples[:, None] * row)
 
     return jnp.where(index[:, None] >= index, lax.fori_loop(0, size, eliminate, matrix), 0)

@@ -39,7 +39,9 @@ def null_model(likelihood: Likelihood, survey: Sums, width: int, intercept: bool
     flat: Array = likelihood.flat_direction(z.dtype) if likelihood.shape else jnp.zeros(1, z.dtype)
     coef = jnp.pad(z.ravel() if intercept else jnp.zeros(z.size, z.dtype), (0, (width - 1) * z.size))
     certain = intercept and not likelihood.shape and family.parts.natural is not None
-    return Null(survey["weight"], coef, level, stiffness, unit, intercept * likelihood.bend(level), on_edge & certain, flat)
+    return Null(
+        survey["weight"], coef, level, stiffness, unit, intercept * likelihood.bend(level), on_edge & certain, flat
+    )
 
 
 def pinned(flat: Any, unpenalised: Any) -> Any:
