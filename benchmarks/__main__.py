@@ -85,9 +85,6 @@ def main():
     if args.child:
         import jax
 
-        import jaxglm
-
-        _ = jaxglm.fit, jaxglm.sweep, jaxglm.fit_many  # importing is not timed, for the peers either
         device = jax.devices()[0].device_kind
         print(json.dumps(measure(WORKLOADS[args.names[0]][3](args.scale), not args.alone) | {"device": device}))
         return 0

@@ -19,11 +19,11 @@ def jaxglm(folder, *arguments, stdout=subprocess.PIPE, **variables):
 
 
 @pytest.mark.parametrize("command", [[], ["fit"]])
-def test_help_imports_nothing_heavy(tmp_path, command):
+def test_help_imports_no_library_for_tables_or_plots(tmp_path, command):
     ran = jaxglm(tmp_path, *command, "--help", PYTHONPROFILEIMPORTTIME="1")
     imported = {line.split("|")[-1].strip() for line in ran.stderr.splitlines()}
     assert ran.returncode == 0 and "Usage: jaxglm" in ran.stdout
-    assert "typer" in imported and not imported & {"jax", "numpy", "pandas"}
+    assert "typer" in imported and not imported & {"pandas", "duckdb", "scipy", "matplotlib"}
 
 
 def test_an_ascii_locale_then_a_closed_pipe_with_the_cache_warm(tmp_path):

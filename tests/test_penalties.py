@@ -81,3 +81,14 @@ def test_a_ridge_fit_counts_effective_degrees_of_freedom():
     fit, values = jg.fit(x, y, alpha=0.7), np.linalg.svd(x - x.mean(axis=0), compute_uv=False) ** 2
     assert_allclose(N - fit.df_resid, 1 + (values / (values + 0.7 * N)).sum())
     assert list(fit.table()) == ["coef"]
+
+
+@pytest.mark.parametrize("bounds", [(0, None), (-0.2, 0.3), (-9, 9)])
+def test_a_bounded_multinomial_is_as_near_to_a_zero_first_class_as_its_bounds_allow(bounds):
+    x, y = data("multinomial", seed=2)
+    fit, other = (jg.fit(x[::step], y[::step], "multinomial", bounds=bounds) for step in (1, -1))
+    assert_allclose([*fit.coef.ravel(), fit.aic], [*other.coef.ravel(), other.aic], atol=1e-7)
+    assert (np.isin(fit.coef, bounds).any(axis=1) | (np.abs(fit.coef[:, 0]) < 1e-12)).all()
+    if bounds == (-9, 9):
+        free = jg.fit(x, y, "multinomial")
+        assert_allclose([fit.coef, fit.std_errors()], [free.coef, free.std_errors()], atol=1e-7)

@@ -182,8 +182,9 @@ def _solve(
         saturated = jnp.nan_to_num(jax.vmap(likelihood.family.saturated)(columns["y"]))
         value += jnp.average(saturated, weights=weights)
     user = basis.to_user(coef.reshape(-1, classes))
-    if likelihood.shape and terms.lower is None:
-        user = identify(user, found["flat"], penalty.unpenalised.reshape(user.shape))
+    if likelihood.shape:
+        bounds = [] if terms.lower is None else [terms.lower[:, None], terms.upper[:, None]]
+        user = identify(user, found["flat"], penalty.unpenalised.reshape(user.shape), *bounds)
     possible = (alpha >= 0) & (l1_ratio >= 0) & (l1_ratio <= 1) & _possible(likelihood, columns)
     status = jnp.where(possible, found["status"], Status.INVALID_START.code)
     return Solution(user.reshape(-1, *likelihood.shape), status, found["n_iter"], value, likelihood, intercept)

@@ -42,12 +42,14 @@ class Record:
         shape, likelihood, terms = (points.size, -1, problem.classes), problem.likelihood, problem.terms
         unpenalised = ((terms.factor == 0) | (points.alpha[:, None] == 0))[..., None]
         coef, aliased = results["coef"].reshape(shape), results["aliased"].reshape(shape)
-        if likelihood.shape and terms.lower is None:
-            coef = identify(coef, results["flat"], unpenalised)
+        basis, bounds = problem.basis(points), [] if terms.lower is None else [terms.lower, terms.upper]
+        if likelihood.shape:
+            scaled = ((bound * basis.scale)[..., None].astype(coef.dtype) for bound in bounds)
+            coef = identify(coef, results["flat"], unpenalised, *scaled)
             aliased = aliased | (aliased.sum(axis=2, keepdims=True) >= problem.classes - 1) & results["flat"].any()
-        user = problem.basis(points).to_user(coef)
-        if likelihood.shape and problem.schema.intercept and terms.lower is None:
-            user = identify(user, results["flat"], unpenalised)
+        user = basis.to_user(coef)
+        if likelihood.shape and problem.schema.intercept:
+            user = identify(user, results["flat"], unpenalised, *(bound[:, None] for bound in bounds))
         shrunk = ~unpenalised.all(axis=(1, 2))
         if terms.lower is not None:
             shrunk |= ((user <= terms.lower[:, None]) | (user >= terms.upper[:, None])).any(axis=(1, 2))

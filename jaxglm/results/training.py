@@ -121,6 +121,10 @@ class Training:
     def held(self) -> np.ndarray:
         """The coefficients that are not estimated: aliased ones, and the reference class."""
         free = (self.problem.terms.factor == 0) | (self.points.alpha[:, None] == 0)
+        if self.problem.likelihood.shape and (terms := self.problem.terms).lower is not None:
+            # A class that sits on a bound serves as its column's reference.
+            slopes = self.coef.reshape(*free.shape, -1) / self.problem.basis(self.points).scale[..., None]
+            free &= ((slopes > terms.lower[:, None]) & (slopes < terms.upper[:, None])).all(axis=-1)
         return self.aliased | pinned(self.flat, np.repeat(free, self.problem.classes, axis=1))
 
     def _information(self) -> np.ndarray:

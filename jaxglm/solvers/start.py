@@ -53,14 +53,21 @@ def pinned(flat: Any, unpenalised: Any) -> Any:
     return (by_class & first[..., None, :]).reshape(unpenalised.shape)
 
 
-def identify(coef: Any, flat: Any, unpenalised: Any) -> Any:
+def identify(coef: Any, flat: Any, unpenalised: Any, lower: Any = None, upper: Any = None) -> Any:
     """Fix (..., p, K) coefficients along the flat direction, wherever no penalty has.
 
-    With no penalty at all the first class is zero, as in R. Otherwise the classes are treated alike.
+    With no penalty at all the first class is zero, as in R. Otherwise the classes are treated alike. Bounds may
+    stop the coefficients short of that.
     """
     xp = coef.__array_namespace__()
     first = pinned(flat, xp.ones(flat.shape, bool))
     reference = xp.where(unpenalised.all(axis=(-1, -2))[..., None], first, flat)[..., None, :]
     along = (flat[..., None, :] * reference).sum(axis=-1, keepdims=True)
-    direction = flat[..., None, :] / xp.where(along == 0, 1, along)
-    return coef - unpenalised * direction * (coef * reference).sum(axis=-1, keepdims=True)
+    move = -(unpenalised * flat[..., None, :] / xp.where(along == 0, 1, along))
+    move = move * (coef * reference).sum(axis=-1, keepdims=True)
+    if lower is None:
+        return coef + move
+    reached = xp.clip(coef + move, lower, upper)
+    share = xp.where(reached == coef + move, 1, (reached - coef) / xp.where(move == 0, 1, move))
+    least = share.min(axis=-1, keepdims=True)
+    return xp.where(share == least, reached, xp.clip(coef + least * move, lower, upper))
