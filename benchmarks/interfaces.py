@@ -1,5 +1,11 @@
 """The same work through formulas and scikit-learn, and what follows a fit."""
 
+import json
+import os
+import subprocess
+import sys
+import tempfile
+
 import numpy as np
 
 import jaxglm as jg
@@ -51,6 +57,50 @@ def predict(scale):
     ours, theirs = jg.fit(FORMULA, frame[:5000], family="poisson"), _statsmodels(frame[:5000])
     judge = lambda mean: LOSSES["poisson"](np.log(np.asarray(mean)), frame["y"].to_numpy()).mean()  # noqa: E731
     return Job(lambda: ours.predict(frame), {"statsmodels": lambda _: theirs.predict(frame)}, judge, tolerances=[0])
+
+
+@workload("save", "`save` and `load` of a formula fit, with its errors, 100k rows", 1, GROUPS)
+def save(scale):
+    import statsmodels.api as sm
+
+    frame, folder = _table(int(1e5 * scale)), tempfile.TemporaryDirectory()
+    fit, reference = jg.fit(FORMULA, frame, family="poisson"), _statsmodels(frame)
+
+    def ours():
+        fit.save(path := f"{folder.name}/model.npz")
+        return jg.load(path).deviance
+
+    def theirs(tol):
+        reference.summary()
+        reference.save(path := f"{folder.name}/model.pickle")
+        return sm.load(path).deviance
+
+    return Job(ours, {"statsmodels": theirs}, lambda deviance: deviance / 2 / len(frame), tolerances=[0])
+
+
+SCRIPT = """
+import sys, pandas, statsmodels.api as sm
+fit = sm.GLM.from_formula(sys.argv[2], pandas.read_csv(sys.argv[1]), family=sm.families.Poisson()).fit()
+print(fit.summary(), fit.deviance)
+"""
+
+
+@workload("command-small", "`jaxglm fit` on a CSV file, the whole process, 1000 rows", 1, GROUPS, n=1000)
+@workload("command", "`jaxglm fit` on a CSV file, the whole process, 1M rows", 1, GROUPS, n=1e6)
+def command(scale, n):
+    """The first call fills the command's compilation cache."""
+    folder, rows = tempfile.TemporaryDirectory(), int(n * scale)
+    _table(rows).to_csv(f"{folder.name}/data.csv", index=False, float_format="%.6g")
+
+    def run(*arguments):
+        settings = {"cwd": folder.name, "env": os.environ | {"JAXGLM_CACHE": folder.name}, "text": True}
+        return subprocess.check_output([sys.executable, *arguments], **settings)
+
+    def ours():
+        return json.loads(run("-m", "jaxglm", "fit", "data.csv", FORMULA, "--family=poisson", "--json"))["deviance"]
+
+    rivals = {"pandas and statsmodels": lambda _: float(run("-c", SCRIPT, "data.csv", FORMULA).split()[-1])}
+    return Job(ours, rivals, lambda deviance: deviance / 2 / rows, tolerances=[0])
 
 
 @workload("estimator-small", "`GLMClassifier` fit and predict, 1000 × 10", 1, GROUPS, n=1000, p=10)

@@ -55,11 +55,12 @@ def glum(family, x, y, alpha=0.0, solvers=("irls-ls",), **per_row):
     return {f"glum {solver}": functools.partial(fit, solver) for solver in solvers}
 
 
-def statsmodels_probit(x, y):
+def statsmodels(model, x, y):
     def fit(tol):
         import statsmodels.api as sm
 
-        return sm.Probit(y, sm.add_constant(x)).fit(method="lbfgs", pgtol=tol, factr=10, maxiter=500, disp=0).params
+        settings = {"method": "lbfgs", "pgtol": tol, "factr": 10, "maxiter": 500, "disp": 0}
+        return getattr(sm, model)(y, sm.add_constant(x)).fit(**settings).params
 
     return {"statsmodels lbfgs": fit}
 

@@ -1,15 +1,19 @@
 """Growth and leaks: `python -m benchmarks.stress` runs each job at its usual size and at ten times that."""
 
+import contextlib
+import functools
 import gc
-import subprocess
 import sys
+import time
 
 import numpy as np
 import psutil
 
 import jaxglm as jg
 from benchmarks.data import correlated, response, slopes
-from benchmarks.measure import timed
+from benchmarks.measure import peak_memory, timed
+
+MOST_BYTES, MOST_SECONDS = 6e9, 120  # for a job at both sizes, with its data
 
 
 def dense(n, p, **settings):
@@ -42,12 +46,42 @@ JOBS = {
 }
 
 
+REFUSALS = {
+    "30,000 classes": lambda: functools.partial(jg.fit, correlated(90_000, 5), np.arange(90_000) // 3, "multinomial"),
+    "Newton's method on 50,000 columns": lambda: dense(200, 50_000, solver="newton"),
+    "standard errors of 40,000 levels": lambda: levels(40_000)().std_errors,
+}
+
+
 def growth(name):
-    times = []
+    times, memory = [], []
     for job in map(JOBS[name], (1, 10)):
-        assert np.all(job().converged)
+        with peak_memory() as peak:
+            assert np.all(job().converged)
         times.append(min(timed(job)[0] for _ in range(2)))
-    print(f"| {name} | {times[0]:.2f} s | {times[1]:.2f} s | {times[1] / times[0]:.1f}× |")
+        memory.append(f"{peak[0]:.0f} MB")
+    print(f"| {name} | {times[0]:.2f} s | {times[1]:.2f} s | {times[1] / times[0]:.1f}× | {' | '.join(memory)} |")
+
+
+def refusal(name):
+    job, began = REFUSALS[name](), time.perf_counter()
+    try:
+        job()
+    except ValueError as error:
+        return print(f"- {name}, refused in {time.perf_counter() - began:.2f} s: {error}")
+    sys.exit(f"{name} was not refused.")
+
+
+def capped(name):
+    """Run one job in a process that is killed if it passes either cap."""
+    child, began = psutil.Popen([sys.executable, "-m", "benchmarks.stress", name]), time.monotonic()
+    while child.poll() is None:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            if child.memory_info().rss > MOST_BYTES or time.monotonic() - began > MOST_SECONDS:
+                child.kill()
+        time.sleep(0.01)
+    if child.returncode:
+        sys.exit(f"{name} failed, or passed {MOST_BYTES / 1e9:.0f} GB or {MOST_SECONDS} s.")
 
 
 def leaks():
@@ -70,9 +104,9 @@ def leaks():
 
 if __name__ == "__main__":
     if len(sys.argv) > 1:
-        growth(sys.argv[1])
+        (growth if sys.argv[1] in JOBS else refusal)(sys.argv[1])
     else:
-        print("| ten times the | time | then | growth |\n" + "|---" * 4 + "|", flush=True)
-        for name in JOBS:
-            subprocess.run([sys.executable, "-m", "benchmarks.stress", name], check=True, timeout=300)
+        print("| ten times the | time | then | growth | extra memory | then |\n" + "|---" * 6 + "|", flush=True)
+        for name in [*JOBS, *REFUSALS]:
+            capped(name)
         leaks()

@@ -67,7 +67,7 @@ def dense(scale, family, n, p, shift=0.0, more=False, single=False, custom=False
 
         model = {"family": jg.Family(log_partition=jnp.exp)}
     if family == "probit":
-        rivals = peers.statsmodels_probit(x, y)
+        rivals = peers.statsmodels("Probit", x, y)
     elif more:
         exposure = np.exp(per_row["offset"])
         rivals = peers.sklearn(family, x, y / exposure, weights=per_row["weights"] * exposure)
@@ -76,6 +76,24 @@ def dense(scale, family, n, p, shift=0.0, more=False, single=False, custom=False
         rivals = {} if family == "negative_binomial" else peers.sklearn(family, x, y)
         rivals |= peers.glum(family, x, y) if p < 1000 else {}  # at that width it is many times slower
     return _job(family, x, y, rivals, model=model, accuracy=1e-6 if single else 1e-8, **per_row)
+
+
+@workload("theta", "negative binomial with θ estimated, 500k × 50", 2, UNTUNED)
+def estimated_theta(scale):
+    from scipy import stats
+
+    x = correlated(int(5e5 * scale), 50)
+    y = response("negative_binomial", x @ slopes(50))
+
+    def ours():
+        fit = jg.fit(x, y, family="negative_binomial")
+        return np.append(fit.coef, 1 / fit.family.params["theta"])
+
+    def judge(found):
+        mean, theta = np.exp(x @ found[1:-1] + found[0]), 1 / found[-1]
+        return -stats.nbinom.logpmf(y, theta, theta / (theta + mean)).mean()
+
+    return Job(ours, peers.statsmodels("NegativeBinomial", x, y), judge, data=x)
 
 
 @workload("awkward", "logistic, 1M × 100: sorted, column-major, unscaled and rare columns", 2)

@@ -27,6 +27,11 @@ except ImportError as error:
 __all__ = ["GLMClassifier", "GLMClassifierCV", "GLMRegressor", "GLMRegressorCV"]
 
 
+def _is_plain(array: Any, ndim: int) -> bool:
+    """Whether it is sure to pass scikit-learn's checks unchanged. They would take as long as a small fit."""
+    return type(array) is np.ndarray and array.ndim == ndim and array.dtype.kind in "fib" and min(array.shape) > 1
+
+
 # Dataclasses write the explicit signatures from which scikit-learn reads an estimator's parameters.
 @dataclass(kw_only=True, eq=False, repr=False)
 class _GLM(BaseEstimator):
@@ -61,7 +66,7 @@ class _GLM(BaseEstimator):
 
     def _checked(self, X: Any, reset: bool) -> Any:
         """Frames keep their categories and JAX arrays their device. NaN is left to jaxglm, which finds it for free."""
-        as_given = is_frame(X) or (isinstance(X, jax.Array) and X.ndim == 2)
+        as_given = is_frame(X) or (isinstance(X, jax.Array) and X.ndim == 2) or _is_plain(X, 2)
         fewest = 2 if reset and isinstance(self, _CrossValidated) else 1
         rules = dict(accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=fewest)
         return validate_data(self, X, reset=reset, skip_check_array=as_given, **rules)
@@ -71,7 +76,7 @@ class _GLM(BaseEstimator):
         raise NotImplementedError
 
     def _arguments(self, X: Any, y: Any, **per_row: Any) -> dict[str, Any]:
-        X, y = self._checked(X, reset=True), column_or_1d(y, warn=True)
+        X, y = self._checked(X, reset=True), y if _is_plain(y, 1) else column_or_1d(y, warn=True)
         y, family = self._response(y)
         keywords = {f.name: getattr(self, f.name) for f in fields(self) if f.name in Options.__dataclass_fields__}
         return keywords | per_row | {"X": X, "y": y, "family": family, "intercept": self.fit_intercept}
@@ -145,8 +150,11 @@ class _Classifier(ClassifierMixin, _GLM):
     family: Any = "auto"
 
     def _response(self, y: np.ndarray) -> tuple[Any, Any]:
-        check_classification_targets(y)
-        self.classes_, codes = np.unique(y, return_inverse=True)
+        if _is_plain(y, 1) and ((ones := y == 1) | (y == 0)).all() and 0 < ones.sum() < len(y):
+            self.classes_, codes = np.array([0, 1], y.dtype), ones
+        else:
+            check_classification_targets(y)
+            self.classes_, codes = np.unique(y, return_inverse=True)
         automatic = "binomial" if len(self.classes_) <= 2 else "multinomial"
         family = as_family(automatic if self.family == "auto" else self.family)
         if not takes_labels(family):

@@ -197,7 +197,7 @@ class Problem:
             put(results, slice(index[0], index[0] + size), {key: values[:size] for key, values in part.items()}, count)
 
         if count == width:
-            return {key: np.array(values) for key, values in devices.fetch(function(np.arange(count))).items()}
+            return {key: np.array(values) for key, values in function(np.arange(count)).items()}
         list((concurrently if together else map)(run, groups(np.arange(count), width)))
         return results
 
