@@ -22,7 +22,6 @@ def _jitted(function: Callable, static: tuple[int, ...], effort: Effort) -> Any:
     if jax.default_backend() == "gpu":
         # Trying out kernels for each product takes many seconds, and at full precision cuBLAS's own choice wins anyway.
         options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
-        options = eval(__import__("os").environ.get("OPTS", "options"))
     return jax.jit(function, static_argnums=static, compiler_options=options or None)
 
 

@@ -170,12 +170,12 @@ def test_many_responses_against_each_alone(case):
 
 @cases("poisson")
 def test_streamed_against_in_memory(case, tmp_path, monkeypatch):
-    """The rows are sorted, so each batch has levels that the others lack."""
+    """The rows are sorted, so each batch has levels that the others lack. `tol` is the default in memory."""
     monkeypatch.setattr(streaming, "BATCH_BYTES", 10_000)
     frame = case.frame.assign(y=case.y, **case.per_row).sort_values("g")
     frame.to_parquet(tmp_path / "rows.parquet", row_group_size=100)
     named = {key: key for key in case.per_row}
-    streamed = jg.fit("y ~ a + g + b", jg.scan(tmp_path / "rows.parquet"), **case.model, **named)
+    streamed = jg.fit("y ~ a + g + b", jg.scan(tmp_path / "rows.parquet"), tol=1e-8, **case.model, **named)
     assert_same(streamed, case.fit(), rtol=1e-7)
 
 

@@ -61,6 +61,16 @@ def test_what_a_sample_cannot_see(tall):
         jg.fit(x, y, family="binomial")
 
 
+def test_one_late_hessian_serves_a_wide_fit_and_hides_no_separation():
+    x, y = data("binomial", 6000, 300)
+    fit = jg.fit(x, y, family="binomial")
+    assert_allclose(fit.coef, newton("binomial", x, y)[0], atol=1e-6)
+    x[:, 7], y[:40] = np.arange(len(x)) < 40, 1
+    for start in (None, np.where(np.arange(301) == 8, 12, fit.coef)):
+        with pytest.warns(jg.ConvergenceWarning, match="separation.*'x7'"):
+            jg.fit(x, y, family="binomial", start=start)
+
+
 def test_a_tall_elastic_net_is_optimal(tall):
     fit = jg.fit(*tall, family="binomial", alpha=0.005, l1_ratio=0.8)
     assert optimality_gap("binomial", *tall, fit.coef, 0.005, 0.8) < 1e-7 and (fit.coef == 0).sum() > 5

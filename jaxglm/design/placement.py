@@ -1,6 +1,7 @@
 """Putting arrays on a device: large ones without a copy, small ones padded so that nearby sizes share a program."""
 
 import collections
+import functools
 import math
 from typing import Any
 
@@ -52,9 +53,9 @@ def send(array: Any, device: Any) -> Any:
     return _send_in_chunks(array, device)
 
 
-_overwrite = jax.jit(
-    lambda whole, chunk, start: jax.lax.dynamic_update_slice_in_dim(whole, chunk, start, 0), donate_argnums=0
-)
+@functools.partial(jax.jit, donate_argnums=0)
+def _overwrite(whole: jax.Array, chunk: jax.Array, start: Any) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(whole, chunk, start, 0)
 
 
 def _send_in_chunks(array: np.ndarray, device: Any) -> jax.Array:

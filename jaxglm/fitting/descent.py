@@ -20,6 +20,7 @@ from jaxglm.solvers.status import Status
 
 CONVERGED = Status.CONVERGED.code
 RARE_ROWS = 10
+WARM_UP_TOL = 0.01
 ROUGH_LIMIT = 1e-5  # a float32 Gram matrix says nothing of eigenvalues below this
 
 
@@ -71,15 +72,18 @@ class Descent:
             quick = known and (np.asarray(state.contraction)[lanes] < bar).all()
             return not quick or bool(np.asarray(state.expected)[lanes].any())
         doubling = not (count + 2) & (count + 1)  # passes 2, 6, 14, 30, …
-        if stage.model == "dense" or not doubling or count == 6:
+        if stage.model == "dense" or stage.warms_up or not doubling or count == 6:
             return False
         # An early refresh pays where it is cheap beside a pass: a diagonal, or one Gram matrix for a whole cold batch.
         return count > 2 or stage.model == "diagonal" or (self.task.points.size > 1 and not self.modeller.warm)
 
-    def _needs_last_look(self, stage: Stage) -> bool:
-        """Whether only curvature from the final point may end the stage."""
-        ridged = self.penalty.ridge[:, 1:].all()
-        return not stage.exact and (stage.model == "dense" if ridged else stage.model != "shared")
+    def _needs_last_look(self, stage: Stage, made_at: Any, trial: Any) -> bool:
+        """Whether the model is too old to end the stage."""
+        if stage.exact or stage.warms_up or stage.model == "shared":
+            return False
+        if stage.model == "diagonal":
+            return not self.penalty.ridge[:, 1:].all()
+        return not (self.plan.stages[0].warms_up and self.modeller.still_holds(stage, made_at, trial))
 
     def _may_be_separated(self, state: newton.State) -> bool:
         step = np.where(np.abs(np.asarray(state.step)) > 1e-3, state.step, 0)
@@ -90,6 +94,7 @@ class Descent:
             state = state._replace(secants=None)
         modeller, max_iter, count, redo = self.modeller, self.plan.max_iter, 0, False
         models: list[Any] = []  # the first and the latest
+        made_at = state.trial
         trail: list[np.ndarray] = []
         while (lanes := running(state)).any() and not _too_slow(trail, lanes, stage.passes):
             rebuild = redo or self._is_stale(stage, state, count)
@@ -104,17 +109,18 @@ class Descent:
                     state = self._init(self.null.coef)
                     continue
                 if not models or np.isfinite(values[lanes]).any():
-                    models[1:] = [modeller.model(stage, state, sums, count == 0)]
+                    models[1:], made_at = [modeller.model(stage, state, sums, count == 0)], state.trial
                     if not self._trusts(stage, models[-1]) and np.isfinite(values).all():
                         break
             new = modeller.step(stage, state, sums, models[-1], tol, max_iter, rebuild)
-            if not rebuild and (np.asarray(new.status)[lanes] == CONVERGED).any() and self._needs_last_look(stage):
+            stopping = (np.asarray(new.status)[lanes] == CONVERGED).any()
+            if stopping and not rebuild and self._needs_last_look(stage, made_at, state.trial):
                 models[1:] = [modeller.model(stage, state, sums, False)]
                 if not self._trusts(stage, models[-1]):
                     break
                 new = modeller.step(stage, state, sums, models[-1], 3 * tol, max_iter, True)  # a sample has noise
-                if stage.sampled and self._may_be_separated(new):
-                    break  # only the full Hessian can tell
+            if stopping and stage.sampled and stage.model == "dense" and self._may_be_separated(new):
+                break  # only the full Hessian can tell
             # A model that was made at a rejected trial is of no use.
             redo = rebuild and bool(np.asarray(new.rejections)[lanes].any())
             state, count = new, count + 1
@@ -160,12 +166,13 @@ class Descent:
         for stage, following in zip(stages, (*stages[1:], None), strict=True):
             # A stage that Newton's method will follow stops short, where separation is still plain to see.
             ending = np.maximum(tol, 1e-5) if following and following.confirms else tol
-            state = self.run_stage(stage, state, ending)
+            state = self.run_stage(stage, state, np.maximum(tol, WARM_UP_TOL) if stage.warms_up else ending)
             if stage.confirms and (again := state.aliased.any(axis=1)).any():
                 # So far out, a separated column looks aliased. From the start it does not.
                 state = self.run_stage(stage, self._restart(state, again, again), ending)
             if following:
-                settled = [Status.MAX_ITER.code, Status.INVALID_START.code] + [CONVERGED] * (not following.confirms)
+                settled = [Status.MAX_ITER.code, Status.INVALID_START.code]
+                settled += [CONVERGED] * (not following.confirms and not stage.warms_up)
                 settled += [Status.SEPARATION.code, Status.BOUNDARY.code] * stage.exact
                 if not (again := ~np.isin(state.status, settled)).any():
                     break

@@ -124,6 +124,11 @@ class Modeller:
         held = pinned(self.null.flat, self.penalty.unpenalised)
         return self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
 
+    def still_holds(self, stage: Stage, made_at: Any, coef: Any) -> bool:
+        """Whether the Hessian of the stage's rows is everywhere at least a quarter of one made earlier."""
+        source = self.sample if stage.sampled and self.sample else self.task.source
+        return self.classes == 1 and not np.any(source.total(passes.softened, self.task.lanes, coef, made_at)["weight"])
+
     def _lender(self, state: newton.State) -> Arrays:
         """One lane, from the middle of those still running, lends its weights to the Gram matrix that all share."""
         lanes = np.flatnonzero(running(state))

@@ -25,6 +25,7 @@ class Stage(NamedTuple):
     passes: float = np.inf  # what the next stage would cost, in gradient passes
     sampled: bool = False
     rough: bool = False  # the Gram matrix is float32
+    warms_up: bool = False  # it only brings the next stage's start near the optimum
     confirms: bool = False  # it looks again at lanes that have converged
 
     @property
@@ -173,15 +174,24 @@ class _Planner:
         stages = [Stage("dense", rough=True)] if self.rough and self.smooth and source.shape.n_dense > 16 else []
         # A pass over files costs its reading, so it may as well bring a Hessian.
         worthwhile = costs.hessian > costs.gradient and isinstance(source, Memory)
-        # With too few rows for a sample, one costly Hessian of them all serves in its place.
-        if (
-            self.count == 1
-            and worthwhile
-            and source.shape.n_dense > 16
-            and (self._sample or costs.hessian > 5 * costs.gradient)
-        ):
-            stages.insert(0, Stage("dense", self._handover, sampled=True, rough=self.rough and self.smooth))
-        return self._newton(stages)
+        if self.count > 1 or not worthwhile or source.shape.n_dense <= 16:
+            return self._newton(stages)
+        sampled = Stage("dense", self._handover, sampled=True, rough=self.rough and self.smooth)
+        rows = self._sample or self.n_rows
+        if self.smooth and problem.classes == 1 and rows * costs.hessian > 10 * self.n_rows * costs.gradient:
+            # So costly a Hessian is formed once, after cheap steps have come near enough for it to hold to the end.
+            plan = self._newton([Stage("diagonal", 10, warms_up=True), sampled, *stages])
+            return plan._replace(sample=self._wide_sample, pilot=False)
+        # With too few rows for a sample, one Hessian of them all serves in its place.
+        return self._newton([sampled] * bool(self._sample or costs.hessian > 5 * costs.gradient) + stages)
+
+    @property
+    def _wide_sample(self) -> int:
+        """The rows that best trade the Hessian's cost against passes, which each gain a factor of rows / columns."""
+        rows = 4096 * np.ceil(self.columns * np.geomspace(4, 32, 12) / 4096)  # whole blocks
+        work = rows / self.n_rows * self.costs.hessian / 3 + 16 / np.log(rows / self.columns) * self.costs.gradient
+        best = int(rows[work.argmin()])
+        return best if work.min() < self.costs.hessian / 3 + 3 * self.costs.gradient else 0
 
     @property
     def _has_arrow(self) -> bool:

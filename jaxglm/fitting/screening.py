@@ -90,9 +90,12 @@ def solve(
             # The set grows slowly, and is filled to one of a few sizes with the columns that are nearest to entering.
             size = _size(in_use + min(violating, room), inside.sum())
             # A set that is likely to change again is solved only roughly.
-            settling, inside = inside.any() and violating <= room, _strongest_columns(pull, size, problem.terms.groups)
+            settling, inside = (
+                bool(inside.any() and violating <= room),
+                _strongest_columns(pull, size, problem.terms.groups),
+            )
             smaller, chosen = restricted(problem, np.flatnonzero(inside)), np.repeat(inside, classes)
-        settling = settling or not violating or inside.all()
+        settling = settling or not violating or bool(inside.all())
         result = inner(smaller, coef[:, chosen], 0 if settling else ROUGH_TOL)
         coef, n_iter = _widened(result["coef"], chosen), n_iter + result["n_iter"]
         relay.lent = {"lent_pull": (pull := pull if inside.all() else pulls(smaller, chosen))}

@@ -139,8 +139,10 @@ def array_batches(data: Data, names: Sequence[str]) -> Batches:
         list(filter(None, map(_mapping, (data.matrix.dense, *data.columns.values())))),
     )
     data = data._replace(columns={name: v if _mapping(v) else np.array(v) for name, v in data.columns.items()})
+    checked = False
 
     def batches(seed: int | None, at_least: int) -> Iterator[Data]:
+        nonlocal checked
         size = max(at_least, 3 << int(BATCH_BYTES * n_rows / data.matrix.nbytes / 3).bit_length() - 1, MIXED_RUNS)
         run = -(-size // MIXED_RUNS)
         starts = np.arange(0, n_rows, run)
@@ -149,10 +151,12 @@ def array_batches(data: Data, names: Sequence[str]) -> Batches:
             rows = (chosen[:, None] + np.arange(run)).ravel()
             rows = rows[rows < n_rows]
             batch = data.take(slice(rows[0], rows[-1] + 1) if seed is None else rows)
-            check_matrix(batch.matrix, names, rows)
+            if not checked:
+                check_matrix(batch.matrix, names, rows)
             yield batch._replace(columns=batch.columns | {"row": rows})
             for mapping in mappings:
                 mapping.madvise(mmap.MADV_DONTNEED)
+        checked = True
 
     return batches
 

@@ -262,4 +262,5 @@ class ProductModel(NamedTuple):
         return cls(times, diagonal, jnp.zeros(len(diagonal), bool), usable, _stiffness(sums))
 
 
-Model = DenseModel | ArrowModel | SharedModel | DiagonalModel | ProductModel
+Solvable = DenseModel | ArrowModel | SharedModel | DiagonalModel
+Model = Solvable | ProductModel

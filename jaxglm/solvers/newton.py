@@ -13,7 +13,7 @@ from jax import Array
 from jaxglm.objective.passes import Sums
 from jaxglm.penalty import Penalty
 from jaxglm.solvers import proximal
-from jaxglm.solvers.curvature import DenseModel, Model
+from jaxglm.solvers.curvature import DenseModel, Model, ProductModel
 from jaxglm.solvers.secants import Secants
 from jaxglm.solvers.start import Null
 from jaxglm.solvers.status import Status
@@ -100,7 +100,7 @@ def _target(
     coef: Array, gradient: Array, model: Model, secants: Secants | None, penalty: Penalty, classes: int, bar: Array
 ) -> Array:
     """The minimiser of the quadratic model. A decrement below `bar` ends the fit."""
-    if penalty.smooth:
+    if penalty.smooth and not isinstance(model, ProductModel):
         # An aliased coefficient goes to zero, and the columns that it repeats take over its share.
         drop = jnp.where(model.aliased, -coef, 0)
         pull = gradient + model.times(drop)

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxglm.solvers.curvature import Model
+from jaxglm.solvers.curvature import Model, Solvable
 
 
 class Secants(NamedTuple):
@@ -24,7 +24,7 @@ class Secants(NamedTuple):
         newest = (jnp.where(usable, value, 0) for value in (step, change, 1 / product))
         return Secants(*(jnp.concatenate([old[1:], new[None]]) for old, new in zip(self, newest, strict=True)))
 
-    def solve(self, model: Model, vector: Array) -> Array:
+    def solve(self, model: Solvable, vector: Array) -> Array:
         """The corrected model's inverse times a vector, by the two-loop recursion."""
 
         def backward(vector: Array, pair: Secants) -> tuple[Array, Array]:
