@@ -80,8 +80,17 @@ def test_a_year_beside_its_powers_keeps_its_digits():
     coef, errors = newton("poisson", np.column_stack([x[:, 0], *((year - 2007) ** k for k in (1, 2, 3))]), y)
     assert_allclose(fit.coef[[1, 4]], coef[[1, 4]], rtol=1e-6)
     assert_allclose(fit.std_errors()[[1, 4]], errors[[1, 4]], rtol=1e-6)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_float32_tells_a_column_that_it_cannot_resolve_from_one_that_is_aliased(seed):
+    x, y = data(seed=seed)
+    year = np.random.default_rng(seed).integers(1990, 2025, N).astype(float)
     with pytest.warns(jg.ConvergenceWarning, match="float32"):
         jg.fit(np.column_stack([x[:, 0], year, year**2, year**3]), y, family="poisson", dtype="float32")
+    x[:, 3] = x[:, 0] + x[:, 1]
+    fit = jg.fit(x, y, family="poisson", dtype="float32")
+    assert fit.converged and np.isnan(fit.coef[4])
 
 
 def test_a_perfect_fit_converges():
@@ -160,8 +169,9 @@ def test_separation_is_seen_on_every_path(kind, shape, settings):
         assert not jg.fit(*with_a_dead_level(kind, *shape), family=kind, **settings).converged
 
 
-def test_bounds_that_do_not_bind_leave_an_ordinary_fit():
-    x, y = data()
+@pytest.mark.parametrize("seed", range(8))
+def test_bounds_that_do_not_bind_leave_an_ordinary_fit(seed):
+    x, y = data(seed=seed)
     x[:, 3] = x[:, 0] + x[:, 1]
     fit = jg.fit(x, y, family="poisson", bounds=(-10, 10))
     assert np.isnan(fit.coef[4])

@@ -127,7 +127,7 @@ def test_a_factor_of_many_levels_is_eliminated_and_gives_the_full_hessians_answe
     frame = pd.DataFrame({"firm": rng.integers(700, size=n), "x": rng.normal(size=n), "year": rng.integers(5, size=n)})
     frame["y"] = 1 + rng.poisson(np.exp(frame["x"] / 2 + frame["firm"] % 3))
     design = pd.get_dummies(frame[["x", "firm", "year"]], columns=["firm", "year"], drop_first=True).to_numpy(float)
-    fit = jg.fit("y ~ x + C(firm) + C(year)", frame, family="poisson")
+    fit = jg.fit("y ~ x + C(firm) + C(year)", frame, family="poisson", tol=1e-9)
     assert np.abs(loss_gradient("poisson", design, frame["y"].to_numpy(), fit.coef)).max() < 1e-10
     nested = jg.fit("y ~ x + C(firm) + C(year) + I(firm % 2)", frame, family="poisson")
     assert np.isnan(nested.coef[-1])

@@ -176,14 +176,16 @@ def _accept(
     suspect = (crawls >= 3) & (decrement <= eps**0.6 * dispersion) & ~negligible
     probe = jnp.where(arrived, state.walls > 0, suspect)
     perfect = (model.stiffness <= 1e-11 * null.stiffness) & penalty.unpenalised.all()
-    # A column that only seems aliased in float32 still has a gradient when the others have none.
-    leftover = jnp.where(model.aliased, gradient**2 - 100 * (decrement + rounding) * model.diagonal, 0)
+    # A column that only seems aliased in float32 keeps a gradient when the step has taken the others' away.
+    unexplained = (
+        (gradient + model.times(step)) ** 2 > (decrement + rounding) * model.diagonal if eps > 1e-10 else False
+    )
     n_iter = state.n_iter + ~first
     status = _verdict(
         (null.on_edge | (perfect & ~first) | (drifting & negligible & (crawls >= 4)), Status.SEPARATION),
         (~usable & state.expected & (state.walls > 0), Status.BOUNDARY),
         (~usable & state.expected, Status.STALLED),
-        (arrived & (eps > 1e-10) & (leftover > 0).any(), Status.IMPRECISE),
+        (arrived & (model.aliased & unexplained).any(), Status.IMPRECISE),
         (arrived & ~probe, Status.CONVERGED),
         (state.walls >= MAX_WALLS, Status.BOUNDARY),
         (~arrived & (n_iter >= rule.max_iter), Status.MAX_ITER),
@@ -237,15 +239,18 @@ def _reject(state: State, value: Array, gradient: Array, change: Array, penalty:
     stuck = (state.rejections >= MAX_REJECTIONS) | (trial == state.coef).all()
     lost_in_noise = ~probing & jnp.isfinite(value) & (state.decrement <= 100 * rule.tol**2 * state.dispersion)
     walls = state.walls + (outside & ~probing & (state.fraction == 1))
+    settled = lost_in_noise & (state.rejections >= 1) & (walls == 0)
     status = _verdict(
         (first, Status.INVALID_START),
         (checking_wall & outside, Status.BOUNDARY),
-        (checking_wall | (lost_in_noise & (state.rejections >= 1) & (walls == 0)), Status.CONVERGED),
+        (checking_wall | settled, Status.CONVERGED),
         (probing & level, Status.SEPARATION),
         (stuck & (walls > 0), Status.BOUNDARY),
         (stuck, Status.STALLED),
     )
     return state._replace(
+        # A step too small to judge is still taken: it may be the one that sends an aliased coefficient to zero.
+        coef=jnp.where(settled & ~first, penalty.project(state.coef + state.step), state.coef),
         trial=trial,
         fraction=fraction,
         status=status,
