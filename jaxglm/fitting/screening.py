@@ -19,7 +19,7 @@ from jaxglm.objective.sources import Memory
 from jaxglm.penalty import Penalty
 from jaxglm.solvers.status import Status
 
-ROUGH_TOL = 0.05
+ROUGH_TOL = 0.05  # for a working set that is likely to change
 
 
 @program()
@@ -35,8 +35,9 @@ def excess(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
 
 @program()
 def _strongest(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
-    """The most that any lane pulls on each coefficient; NaN if a gradient is."""
-    return excess.function(penalty, coef, sums).max(axis=0) + 0 * sums["gradient"].sum(axis=0)
+    """The most that any lane pulls on each coefficient, and whether all were finite. A failed lane hides no other."""
+    pulls = excess.function(penalty, coef, sums)
+    return jax.numpy.where(pulls > 0, pulls, 0).max(axis=0), jax.numpy.isfinite(sums["gradient"].sum())
 
 
 def restricted(problem: Problem, columns: np.ndarray) -> Problem:
@@ -62,7 +63,7 @@ def solve(
     relay: Relay,
     inner: Callable[[Problem, np.ndarray, float], Arrays],
 ) -> Arrays:
-    """`inner` solves a restricted problem from a start, to at least a given tolerance."""
+    """`inner` solves a restricted problem from a start, to a tolerance no tighter than the one given."""
     task, penalty, classes = problem.task(points), problem.penalty(points), problem.classes
     n_columns = problem.size // classes
     cold = np.isnan(start[:, :1])
@@ -73,39 +74,33 @@ def solve(
         """On every column, at coefficients that are zero outside these ones."""
         assert isinstance(task.source, Memory)
         slopes = among.task(points).each(passes.slopes, coef[:, columns])
-        pull = np.asarray(
-            _strongest(penalty, coef, task.source.owning({"slopes": slopes}).total(passes.gradient, task.lanes))
-        )
-        if np.isnan(pull).any():
+        sums = task.source.owning({"slopes": slopes}).total(passes.gradient, task.lanes)
+        pull, finite = _strongest(penalty, coef, sums)
+        if not finite:
             problem.check_finite()
-        return pull.reshape(n_columns, classes).max(axis=1)
+        return np.asarray(pull).reshape(n_columns, classes).max(axis=1)
 
+    # The last group's pulls are a good enough guess at this one's.
     pull = relay.lent["lent_pull"] if relay.lent and not cold.any() else pulls(problem, slice(None))
     pull = np.where(coef.reshape(points.size, n_columns, classes).any(axis=(0, 2)), np.inf, pull)
-    inside, n_iter, settling = np.zeros(n_columns, bool), 0, False
+    inside, n_iter = np.zeros(n_columns, bool), 0
     while True:
         in_use, violating = np.isinf(pull).sum(), ((pull > 1) & np.isfinite(pull) & ~inside).sum()
         room = max(in_use // 3, 64)
+        likely_to_change = violating > room * inside.any()
         if violating or not inside.any():
             # The set grows slowly, and is filled to one of a few sizes with the columns that are nearest to entering.
             size = _size(in_use + min(violating, room), inside.sum())
-            # A set that is likely to change again is solved only roughly.
-            settling, inside = (
-                bool(inside.any() and violating <= room),
-                _strongest_columns(pull, size, problem.terms.groups),
-            )
+            inside = _strongest_columns(pull, size, problem.terms.groups)
             smaller, chosen = restricted(problem, np.flatnonzero(inside)), np.repeat(inside, classes)
-        settling = settling or not violating or bool(inside.all())
-        result = inner(smaller, coef[:, chosen], 0 if settling else ROUGH_TOL)
+        rough = likely_to_change and not inside.all()
+        result = inner(smaller, coef[:, chosen], ROUGH_TOL * rough)
         coef, n_iter = _widened(result["coef"], chosen), n_iter + result["n_iter"]
-        relay.lent = {"lent_pull": (pull := pull if inside.all() else pulls(smaller, chosen))}
-        failed = (result["status"] != Status.CONVERGED.code).all()
-        if failed or (settling and not ((pull > 1) & ~inside).any()):
-            return (
-                result
-                | {key: _widened(result[key], chosen) for key in ("step", "aliased")}
-                | {"coef": coef, "n_iter": n_iter}
-            )
+        pull = pull if inside.all() else pulls(smaller, chosen)
+        if (result["status"] != Status.CONVERGED.code).all() or not (rough or ((pull > 1) & ~inside).any()):
+            relay.lent = {"lent_pull": pull}
+            widened = {key: _widened(result[key], chosen) for key in ("step", "aliased")}
+            return result | widened | {"coef": coef, "n_iter": n_iter}
 
 
 def _strongest_columns(pull: np.ndarray, size: int, groups: np.ndarray | None) -> np.ndarray:
