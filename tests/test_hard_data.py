@@ -181,3 +181,22 @@ def test_bounds_that_do_not_bind_leave_an_ordinary_fit(seed):
 @pytest.mark.parametrize("kind", ["binomial", "multinomial"])
 def test_float32_does_not_accuse_healthy_fits(kind):
     assert all(jg.fit(*data(kind, seed=seed), family=kind, dtype="float32").converged for seed in range(100))
+
+
+def test_one_count_among_zeros_is_separation():
+    x = np.random.default_rng(0).normal(size=(3000, 150))
+    assert (x @ x[5]).argmax() == 5  # so a plane cuts that row off from all the others
+    with pytest.warns(jg.ConvergenceWarning, match="separation"):
+        assert jg.fit(x, np.arange(3000) == 5, family="poisson").n_iter < 100
+
+
+@pytest.mark.parametrize(("link", "power"), [("inverse", -1), ("sqrt", 2)])
+def test_a_wide_offset_leaves_no_gaussian_mean_on_the_wrong_side_of_its_link(link, power):
+    for seed in range(20):
+        (x, _), rng = data(seed=seed), np.random.default_rng(seed)
+        design, offset, coef = with_ones(x), 3 * rng.normal(size=N), np.append(0, rng.normal(size=4) / 2)
+        coef[0] = 0.7 - (design @ coef + offset).min()
+        mean = (design @ coef + offset) ** power
+        y = rng.normal(mean, 0.3 * np.median(mean))
+        best = optimize.least_squares(lambda b, d=design, o=offset, y=y: (d @ b + o) ** power - y, coef)
+        assert jg.fit(x, y, link=link, offset=offset).deviance <= 2 * best.cost * (1 + 1e-9)

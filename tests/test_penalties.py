@@ -92,3 +92,11 @@ def test_a_bounded_multinomial_is_as_near_to_a_zero_first_class_as_its_bounds_al
     if bounds == (-9, 9):
         free = jg.fit(x, y, "multinomial")
         assert_allclose([fit.coef, fit.std_errors()], [free.coef, free.std_errors()], atol=1e-7)
+
+
+@pytest.mark.parametrize("family", ["gaussian", "poisson"])
+def test_a_wide_lasso_that_all_but_interpolates_is_optimal_in_few_steps(family):
+    x, y = data(family, 120, 1200)
+    fit = jg.fit(x, y, family=family, alpha=1e-6, l1_ratio=1.0)
+    assert optimality_gap(family, x, y, fit.coef, 1e-6, 1.0) < 1e-12
+    assert fit.n_iter < 100 and np.count_nonzero(fit.coef) <= 120

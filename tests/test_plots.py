@@ -174,6 +174,7 @@ def test_results_say_what_they_hold(fit, lasso, trained):
 
 
 def test_figures_belong_to_the_caller(fit):
+    pyplot.close("all")  # other tests may have opened some
     figure = fit.plot()
     assert figure._repr_png_().startswith(b"\x89PNG")
     assert not pyplot.get_fignums()

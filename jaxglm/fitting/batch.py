@@ -1,12 +1,11 @@
 """Solve a batch of points, each by the plan that suits its kind of penalty."""
 
 from dataclasses import replace
+from functools import partial
 
-import jax
 import numpy as np
 
-from jaxglm.families import Family, as_likelihood
-from jaxglm.fitting import screening
+from jaxglm.fitting import screening, starts
 from jaxglm.fitting.descent import descend
 from jaxglm.fitting.loops import in_loops, in_one_loop
 from jaxglm.fitting.models import Relay
@@ -23,6 +22,10 @@ def solve_points(problem: Problem, points: Points, start: np.ndarray, count: int
     `count` is the size of the batch that the points come from, so that its parts share compiled programs.
     """
     count, results = count or points.size, {}
+    if starts.has_two_sides(problem.likelihood) and np.isnan(start).any():
+        start = np.where(
+            np.isnan(start), starts.from_responses(problem, points, partial(solve_points, count=count)), start
+        )
     kinds = (points.alpha > 0).astype(int) + (points.alpha * points.l1_ratio > 0)
     if (kinds == kinds[0]).all():
         results = _solve_alike(problem, points, start, count)
@@ -30,7 +33,7 @@ def solve_points(problem: Problem, points: Points, start: np.ndarray, count: int
         put(results, index, _solve_alike(problem, points.take(index), start[index], count), points.size)
     if (results["status"] == Status.INVALID_START.code).any():
         problem.check_finite()
-        _rescue(problem, points, results, count)
+        starts.rescue(problem, points, results, partial(_solve_alike, count=count))
     if problem.terms.lower is not None and not points.alpha.all():
         _drop_idle_bounds(problem, points, results, count)
     return results
@@ -66,7 +69,7 @@ def _solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan,
     """One group of lanes, side by side."""
     if plan.screens:
 
-        def restricted(problem: Problem, start: np.ndarray, least_tol: float) -> Arrays:
+        def restricted(problem: Problem, group: Points, start: np.ndarray, least_tol: float) -> Arrays:
             inner = choose(problem, group, group.size, screen=False)
             tol = max(least_tol, plan.tol if inner.stages or inner.products else inner.tol)
             inner = inner._replace(width=group.size, tol=tol, history=plan.history)
@@ -76,30 +79,16 @@ def _solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan,
     if plan.products:
         # Each core takes a share of the lanes. What they cannot settle quickly is left to the plan's other means.
         shared = group.size >= 16 and problem.source.layout.devices.one_cpu
-        quick = plan._replace(width=-(-group.size // (1 + shared)), max_iter=min(plan.max_iter, 30))
+        quick = plan._replace(width=-(-group.size // (1 + shared)), max_iter=min(plan.max_iter, 20))
         results = in_loops(replace(problem, monitor=Monitor()), group, start, quick)
-        if (results["status"] == Status.CONVERGED.code).all():
+        if (results["status"] == Status.CONVERGED.code).all() or quick.max_iter == plan.max_iter:
             return results
-        plan = plan._replace(products=False)
+        # The face is ill conditioned, as when a fit nearly interpolates, and only Newton steps on it cope with that.
+        stages = tuple(stage for stage in plan.stages if stage.exact) or plan.stages
+        plan = plan._replace(products=False, stages=stages, max_iter=plan.max_iter - quick.max_iter)
+        start = np.where((results["status"] == Status.SEPARATION.code)[:, None], start, results["coef"])
+        rest = _solve_group(problem, group, start, plan, relay, name)
+        return rest | {"n_iter": rest["n_iter"] + results["n_iter"]}
     if not plan.stages:
         return in_one_loop(problem, group, start, plan, np.full(group.size, plan.max_iter))
     return descend(problem.task(group), problem.penalty(group), start, plan, problem.monitor, name, relay)
-
-
-_LEVEL = Family(
-    lambda eta: eta**2 / 2, link="identity", deviance=lambda z, y, link, level: (z - level) ** 2, params={"level": 0.0}
-)
-
-
-def _rescue(problem: Problem, points: Points, results: Arrays, count: int) -> None:
-    """Look for a valid start: the intercept alone, then least-squares fits of a constant deeper inside the domain."""
-    for depth in (0, 1, 4, 32) if not problem.likelihood.shape else (0,):
-        failed = np.flatnonzero(results["status"] == Status.INVALID_START.code)
-        if not len(failed):
-            return
-        some, start = points.take(failed), np.full((len(failed), problem.size), np.nan, problem.dtype)
-        if depth:
-            level = np.concatenate([problem.task(some.take([k])).null(1).level for k in range(some.size)])
-            flat = some._replace(alpha=0 * some.alpha, params={"level": depth * level})
-            start = _solve_alike(replace(problem, likelihood=as_likelihood(_LEVEL, None)), flat, start, count)["coef"]
-        put(results, failed, jax.tree.map(np.asarray, _solve_alike(problem, some, start, count)), points.size)

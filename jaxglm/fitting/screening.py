@@ -20,6 +20,7 @@ from jaxglm.penalty import Penalty
 from jaxglm.solvers.status import Status
 
 ROUGH_TOL = 0.05  # for a working set that is likely to change
+FAR_DOWN = 100  # times below the alpha at which the first column enters
 
 
 @program()
@@ -61,7 +62,7 @@ def solve(
     points: Points,
     start: np.ndarray,
     relay: Relay,
-    inner: Callable[[Problem, np.ndarray, float], Arrays],
+    inner: Callable[[Problem, Points, np.ndarray, float], Arrays],
 ) -> Arrays:
     """`inner` solves a restricted problem from a start, to a tolerance no tighter than the one given."""
     task, penalty, classes = problem.task(points), problem.penalty(points), problem.classes
@@ -82,6 +83,11 @@ def solve(
 
     # The last group's pulls are a good enough guess at this one's.
     pull = relay.lent["lent_pull"] if relay.lent and not cold.any() else pulls(problem, slice(None))
+    if cold.any() and n_columns > problem.source.n_rows and pull[np.isfinite(pull)].max(initial=0) > FAR_DOWN:
+        # From cold, more columns would enter than there are rows, and those leave only one by one.
+        higher = points._replace(alpha=np.maximum(points.alpha, 5 * points.alpha.min()))
+        coef = solve(problem, higher, start, Relay(), inner)["coef"]
+        pull = pulls(problem, slice(None))
     pull = np.where(coef.reshape(points.size, n_columns, classes).any(axis=(0, 2)), np.inf, pull)
     inside, n_iter = np.zeros(n_columns, bool), 0
     while True:
@@ -94,7 +100,7 @@ def solve(
             inside = _strongest_columns(pull, size, problem.terms.groups)
             smaller, chosen = restricted(problem, np.flatnonzero(inside)), np.repeat(inside, classes)
         rough = likely_to_change and not inside.all()
-        result = inner(smaller, coef[:, chosen], ROUGH_TOL * rough)
+        result = inner(smaller, points, coef[:, chosen], ROUGH_TOL * rough)
         coef, n_iter = _widened(result["coef"], chosen), n_iter + result["n_iter"]
         pull = pull if inside.all() else pulls(smaller, chosen)
         if (result["status"] != Status.CONVERGED.code).all() or not (rough or ((pull > 1) & ~inside).any()):

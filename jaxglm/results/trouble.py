@@ -18,6 +18,8 @@ def _culprits(schema: Schema, status: Status, results: Arrays, lane: int) -> str
     moving = results["aliased" if status == Status.IMPRECISE else "step"][lane]
     size = np.abs(1.0 * moving).reshape(len(schema.names), -1).max(axis=1)
     first = int(schema.intercept and (size[1:] > 1e-3 * size.max()).any())
+    if status == Status.SEPARATION and schema.intercept and not first and len(size) > 1:
+        return " Only the intercept is concerned, which no penalty holds: see whether y is constant, or lacks a class."
     order = first + np.argsort(-size[first:], kind="stable")
     return f" Columns concerned: {listing(schema.names[k] for k in order if size[k] >= 1e-3 * size.max())}."
 

@@ -173,7 +173,8 @@ def _accept(
 
     # Newton's method converges quadratically to a finite optimum, and only linearly to one at infinity.
     crawls = jnp.where((crawling | drifting) & (state.fraction == 1), state.crawls + 1, 0)
-    suspect = (crawls >= 3) & (decrement <= eps**0.6 * dispersion) & ~negligible
+    spent = (decrement <= eps**0.6 * dispersion) | (dispersion <= eps**0.5 * decrement)  # the gain, or every residual
+    suspect = (crawls >= 3) & spent & ~negligible
     probe = jnp.where(arrived, state.walls > 0, suspect)
     perfect = (model.stiffness <= 1e-11 * null.stiffness) & penalty.unpenalised.all()
     # A column that only seems aliased in float32 keeps a gradient when the step has taken the others' away.

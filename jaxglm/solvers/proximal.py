@@ -37,7 +37,7 @@ class _Descent(NamedTuple):
     taken: Array
 
 
-def descend(problem: Quadratic, start: Array, reduction: float, limit: int, enough: Any = 0) -> tuple[Array, Array]:
+def descend(problem: Quadratic, start: Array, reduction: float, limit: Any, enough: Any = 0) -> tuple[Array, Array]:
     """Accelerated proximal gradient steps until the squared residual falls by `reduction`, or to `enough`.
 
     Gives the first residual too. A step is one product with the model, which for a batch is a matrix product.
@@ -110,7 +110,8 @@ def _face_step(problem: Quadratic, matrix: Array, x: Array) -> Array:
         lower = jnp.where((penalty.lasso > 0) & (x > 0), jnp.maximum(lower, 0), lower)
         upper = jnp.where((penalty.lasso > 0) & (x < 0), jnp.minimum(upper, 0), upper)
     slope = problem.gradient + problem.times(x - problem.origin) + penalty.kink_gradient(x)
-    step = -factorize(matrix, ~penalty.free(x)).solve(slope)
+    # With more free coefficients than rows, the lasso slopes along a flat direction. The step follows it to an edge.
+    step = -factorize(matrix, ~penalty.free(x), True if penalty.lasso is None else penalty.lasso == 0).solve(slope)
     room = jnp.where(step == 0, jnp.inf, (jnp.where(step > 0, upper, lower) - x) / step).min()
     fractions = jnp.append(jnp.array([0, 1, 0.5, 0.2, 0.05], x.dtype), jnp.minimum(room * (1 + 1e-6), 1))
     candidates = jnp.clip(x + fractions[:, None] * jnp.nan_to_num(step), lower, upper)
@@ -122,13 +123,16 @@ def solve_exactly(problem: Quadratic, matrix: Array) -> Array:
     reduction = jnp.finfo(matrix.dtype).eps ** 0.75
 
     def alternate(state: tuple) -> tuple:
-        x, first, _, count = state
-        x, residual = descend(problem, x, 1e-4, 25)
-        return _face_step(problem, matrix, x), jnp.where(count == 0, residual, first), residual, count + 1
+        x, first, last, count, shrank = state
+        # While the face shrinks there is no descent, which would only bring back the coefficients that have just left.
+        x, residual = descend(problem, x, 1e-4, jnp.where(shrank, 0, 25))
+        new, free = _face_step(problem, matrix, x), problem.penalty.free
+        first, residual = jnp.where(count == 0, residual, first), jnp.where(shrank, last, residual)
+        return new, first, residual, count + 1, free(new).sum() < free(x).sum()
 
     def unfinished(state: tuple) -> Array:
-        _, first, residual, count = state
+        _, first, residual, count, _ = state
         return (count < 60) & (residual > reduction * first)
 
     one = jnp.ones((), matrix.dtype)
-    return lax.while_loop(unfinished, alternate, (problem.origin, one, one, 0))[0]
+    return lax.while_loop(unfinished, alternate, (problem.origin, one, one, 0, False))[0]
