@@ -11,7 +11,7 @@ from jaxglm.compiling import program
 from jaxglm.design.basis import Basis
 from jaxglm.fitting.models import Relay
 from jaxglm.fitting.monitor import Arrays
-from jaxglm.fitting.problem import Points, Problem
+from jaxglm.fitting.problem import Points, Problem, Task
 from jaxglm.inputs.penalties import PenaltyTerms
 from jaxglm.objective import passes
 from jaxglm.objective.lanes import over_lanes
@@ -71,10 +71,10 @@ def solve(
     coef = np.where(cold, task.null(n_columns).coef, start) if cold.any() else start
     coef = coef if penalty.lower is None else np.clip(coef, penalty.lower, penalty.upper)
 
-    def pulls(among: Problem, columns: Any) -> np.ndarray:
+    def pulls(among: Task, columns: Any) -> np.ndarray:
         """On every column, at coefficients that are zero outside these ones."""
         assert isinstance(task.source, Memory)
-        slopes = among.task(points).each(passes.slopes, coef[:, columns])
+        slopes = among.each(passes.slopes, coef[:, columns])
         sums = task.source.owning({"slopes": slopes}).total(passes.gradient, task.lanes)
         pull, finite = _strongest(penalty, coef, sums)
         if not finite:
@@ -82,12 +82,17 @@ def solve(
         return np.asarray(pull).reshape(n_columns, classes).max(axis=1)
 
     # The last group's pulls are a good enough guess at this one's.
-    pull = relay.lent["lent_pull"] if relay.lent and not cold.any() else pulls(problem, slice(None))
+    if relay.lent and not cold.any():
+        pull = relay.lent["lent_pull"]
+    elif coef[:, classes * problem.schema.intercept :].any():
+        pull = pulls(task, slice(None))
+    else:
+        pull = pulls(task._replace(source=task.source.without_columns()), slice(classes))
     if cold.any() and n_columns > problem.source.n_rows and pull[np.isfinite(pull)].max(initial=0) > FAR_DOWN:
         # From cold, more columns would enter than there are rows, and those leave only one by one.
         higher = points._replace(alpha=np.maximum(points.alpha, 5 * points.alpha.min()))
         coef = solve(problem, higher, start, Relay(), inner)["coef"]
-        pull = pulls(problem, slice(None))
+        pull = pulls(task, slice(None))
     pull = np.where(coef.reshape(points.size, n_columns, classes).any(axis=(0, 2)), np.inf, pull)
     inside, n_iter = np.zeros(n_columns, bool), 0
     while True:
@@ -102,7 +107,7 @@ def solve(
         rough = likely_to_change and not inside.all()
         result = inner(smaller, points, coef[:, chosen], ROUGH_TOL * rough)
         coef, n_iter = _widened(result["coef"], chosen), n_iter + result["n_iter"]
-        pull = pull if inside.all() else pulls(smaller, chosen)
+        pull = pull if inside.all() else pulls(smaller.task(points), chosen)
         if (result["status"] != Status.CONVERGED.code).all() or not (rough or ((pull > 1) & ~inside).any()):
             relay.lent = {"lent_pull": pull}
             widened = {key: _widened(result[key], chosen) for key in ("step", "aliased")}

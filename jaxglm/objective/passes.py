@@ -93,6 +93,7 @@ def with_products(objective: Objective) -> Callable[[Array], Sums]:
     """`sums` for rows that are few enough to be one block. It adds `times`, a float32 product with Fisher's matrix."""
     batch, design = objective.whole(), objective.design
     x = replace(objective, rows=replace(objective.rows, dtype=jnp.float32)).whole().x
+    both = x.two_way()
 
     def at(coef: Array) -> Sums:
         sums = join(objective, batch_sums(objective, batch, objective.split(coef), curvature="rows"))
@@ -100,8 +101,8 @@ def with_products(objective: Objective) -> Callable[[Array], Sums]:
         h = (sums.pop("rows") / unit).astype(jnp.float32)
 
         def times(vector: Array) -> Array:
-            z = x.matvec(objective.split(vector.astype(h.dtype)))
-            return unit * design.join(x.rmatvec(h * z if h.ndim == 1 else (h * z[:, None]).sum(axis=-1))).ravel()
+            z = both.matvec(objective.split(vector.astype(h.dtype)))
+            return unit * design.join(both.rmatvec(h * z if h.ndim == 1 else (h * z[:, None]).sum(axis=-1))).ravel()
 
         second = x.squared().rmatvec(h if h.ndim == 1 else jnp.diagonal(h, axis1=1, axis2=2))
         return sums | {"times": times, "second": unit * design.join(second).ravel()}
