@@ -59,7 +59,6 @@ class Batch(NamedTuple):
     def weigh(self, values: Array) -> Array:
         """Weight times value, and 0 for a row that does not count even where its value has overflowed."""
         counts = (self.weights != 0).reshape((-1,) + (1,) * (values.ndim - 1))
-        # The product comes first: XLA hands a sum of products to a CPU library that is several times slower at it.
         return jnp.where(counts, scale_rows(self.weights, values), 0)
 
 
