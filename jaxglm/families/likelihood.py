@@ -95,13 +95,17 @@ class Likelihood:
         observed = self._second_derivative(z, self.family.statistic(y))
         if self._canonical or expected is False:
             return observed
-        # The loss is linear in T, so its expectation is its value at T = μ.
-        fisher = self._second_derivative(z, self.mean(z))
-        return jnp.where(expected | ~jnp.isfinite(observed), jnp.maximum(fisher, 0), observed)
+        return jnp.where(expected | ~jnp.isfinite(observed), self.information(z), observed)
+
+    def information(self, z: Array) -> Array:
+        """Fisher's curvature. The loss is linear in T, so this is the observed one at T = μ; if canonical, at any T."""
+        if self._canonical:
+            return self._second_derivative(z, jnp.zeros_like(z))
+        return jnp.maximum(self._second_derivative(z, self.mean(z)), 0)
 
     def pearson(self, z: Array, y: Array) -> Array:
         """(T − μ)² / V(μ), as the squared score over the information, which holds in the tails."""
-        slope, information = self.loss_and_slope(z, y)[1], self.curvature(z, y, True)
+        slope, information = self.loss_and_slope(z, y)[1], self.information(z)
         if self.shape:
             return slope @ solve_semidefinite(information, slope)
         return jnp.where(slope == 0, 0, slope * (slope / jnp.where(slope == 0, 1, information)))

@@ -113,11 +113,13 @@ class Problem:
         """The number of coefficients."""
         return len(self.terms.factor) * self.classes
 
-    def task(self, points: Points, source: Source | None = None) -> Task:
+    def task(self, points: Points, source: Source | None = None, without: str = "") -> Task:
+        """`without` names a column of the members that is not needed, and so is not copied."""
         source = source or self.source
         if self.members is not None and source is not self.validation:
             assert isinstance(source, Memory)
-            source = source.owning(self.members.columns(points.member))
+            own = self.members.columns(points.member)
+            source = source.owning({name: values for name, values in own.items() if name != without})
         params = {name: values.astype(self.dtype) for name, values in points.params.items()}
         likelihood = jax.tree.map(lambda value: np.asarray(value, self.dtype), self.likelihood)
         return Task(source, Lanes(Common(likelihood), params, points.fold, {}), points)

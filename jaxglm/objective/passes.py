@@ -130,10 +130,10 @@ def gradient(objective: Objective) -> Sums:
 
 def softened(objective: Objective, coef: Array, earlier: Array) -> Sums:
     """The weight of the rows whose curvature is under a quarter of what it was at the `earlier` coefficients."""
-    both, curvature = (objective.split(coef), objective.split(earlier)), objective.likelihood.curvature
+    both, curvature = (objective.split(coef), objective.split(earlier)), objective.likelihood.information
 
     def one(batch: Batch) -> Sums:
-        now, before = (jax.vmap(curvature, (0, 0, None))(batch.predictor(coefs), batch.y, True) for coefs in both)
+        now, before = (jax.vmap(curvature)(batch.predictor(coefs)) for coefs in both)
         return {"weight": batch.weigh(~(4 * now >= before)).sum()}
 
     return objective.total(one)

@@ -79,7 +79,7 @@ def _slopes(objective: Objective, batch: Batch, z: Array) -> Array:
 
 
 def _fisher(objective: Objective, batch: Batch, z: Array) -> Array:
-    h = batch.weigh(jax.vmap(objective.likelihood.curvature, (0, 0, None))(z, batch.y, True))
+    h = batch.weigh(jax.vmap(objective.likelihood.information)(z))
     return h if h.ndim == 3 else h[:, None, None]
 
 

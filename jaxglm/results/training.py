@@ -132,7 +132,7 @@ class Training:
             raise ValueError(
                 f"This statistic needs a {size} × {size} matrix, and the limit is {LARGEST_MATRIX}. Use the bootstrap."
             )
-        return self.task.total(statistics.information, self.coef)["gram"]
+        return self.problem.task(self.points, without="y").total(statistics.information, self.coef)["gram"]
 
     def effective_rank(self) -> np.ndarray:
         """The trace of the hat matrix on the active set: the rank, less what the penalty shrinks away."""
