@@ -136,7 +136,10 @@ class IndexedBlock:
 
     def matvec(self, coef: Array) -> Array:
         padded = jnp.concatenate([coef, jnp.zeros_like(coef[:1])])
-        sums = self._entries(padded.at[self.columns].get(**_UNCHECKED)).sum(axis=1)
+        if self.values is None and 1 < self.columns.shape[1] <= 8:  # a few lookups fuse with their sum
+            sums: Any = sum(padded.at[codes].get(**_UNCHECKED) for codes in jnp.unstack(self.columns, axis=1))
+        else:
+            sums = self._entries(padded.at[self.columns].get(**_UNCHECKED)).sum(axis=1)
         if self.rows is None:
             return sums
         return jnp.zeros((self.n_rows, *coef.shape[1:]), sums.dtype).at[self.rows].add(sums, **_UNCHECKED)
