@@ -132,3 +132,15 @@ def test_a_factor_of_many_levels_is_eliminated_and_gives_the_full_hessians_answe
     nested = jg.fit("y ~ x + C(firm) + C(year) + I(firm % 2)", frame, family="poisson")
     assert np.isnan(nested.coef[-1])
     assert_allclose(nested.coef[:-1], fit.coef, atol=1e-7)
+
+
+@pytest.mark.parametrize(("noise", "unit"), [(1, 1), (1, 1e-50), (1, 1e50), (1e-3, 1), (1e-7, 1)])
+def test_float32_products_cost_a_large_sweep_no_accuracy(noise, unit):
+    (x, _), rng, alphas = data(n=40_000, p=60), np.random.default_rng(1), noise**2 * np.geomspace(1, 1e-5, 128)
+    y = x @ rng.normal(size=60) + noise * rng.normal(size=len(x))
+    centred = x - x.mean(axis=0)
+    gram, moments = centred.T @ centred / len(x), centred.T @ y / len(x)
+    exact = np.array([np.linalg.solve(gram + alpha * np.eye(60), moments) for alpha in alphas])
+    sweep = jg.sweep(x, unit * y, grid={"alpha": alphas})
+    spread = (centred @ exact.T + y.mean() - y[:, None]).std(axis=0)
+    assert (np.abs(sweep.coef[:, 1:] / unit - exact).max(axis=1) < 1e-5 * spread).all()

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.custom_batching import custom_vmap
 
 _UNCHECKED: dict[str, Any] = {"mode": "promise_in_bounds", "wrap_negative_indices": False}
 
@@ -74,38 +73,6 @@ class DenseBlock:
         return symmetric(
             [[jnp.tensordot(weighted[i], panels[j], (1 - axis,) * 2) for j in count[: i + 1]] for i in count]
         )
-
-
-@custom_vmap
-def _product(matrix: Array, vectors: Array) -> Array:
-    return jnp.tensordot(matrix, vectors, 1)
-
-
-@_product.def_vmap
-def _lanes_last(size: int, batched: list[bool], matrix: Array, vectors: Array) -> tuple[Array, bool]:
-    """A CPU repacks the right-hand side of every product, so the lanes go there. The barriers keep them there."""
-    if batched[0]:
-        return jax.vmap(_product.fun, (0, 0 if batched[1] else None))(matrix, vectors), True
-    found = _product(matrix, lax.optimization_barrier(jnp.moveaxis(vectors, 0, -1)))
-    return jnp.moveaxis(lax.optimization_barrier(found), -1, 0), True
-
-
-@dataclass(frozen=True)
-class TwoWayBlock:
-    """Dense rows held both ways round, which halves the time of a long run of products with a few lanes."""
-
-    values: Array
-    turned: Array
-
-    @classmethod
-    def of(cls, part: DenseBlock) -> Self:
-        return cls(*lax.optimization_barrier((part.array(), part.array().T)))
-
-    def matvec(self, coef: Array) -> Array:
-        return _product(self.values, coef)
-
-    def rmatvec(self, residual: Array) -> Array:
-        return _product(self.turned, residual)
 
 
 @dataclass(frozen=True)
@@ -201,11 +168,6 @@ class Block:
 
     def squared(self) -> Self:
         return replace(self, parts=tuple(part.squared() for part in self.parts))
-
-    def two_way(self) -> Self:
-        """For `matvec` and `rmatvec` alone."""
-        parts: Any = (TwoWayBlock.of(p) if isinstance(p, DenseBlock) and p.width > 1 else p for p in self.parts)
-        return replace(self, parts=tuple(parts))
 
     def gram(self, weights: Array, many: int, dtype: Any) -> list[list[Array]]:
         """The lower triangle of XᵀWX. Weights with two trailing axes give each piece two leading ones.

@@ -25,6 +25,7 @@ class Stage(NamedTuple):
     passes: float = np.inf  # what the next stage would cost, in gradient passes
     sampled: bool = False
     rough: bool = False  # the Gram matrix is float32
+    single: bool = False  # so are the products with X, wherever the tolerance is far above their rounding
     warms_up: bool = False  # it only brings the next stage's start near the optimum
     confirms: bool = False  # it looks again at lanes that have converged
 
@@ -229,7 +230,9 @@ class _Planner:
         last = self._last()
         passes = self._handover * min(self.count, 4) if last else np.inf
         sample = self._sample if self.costs.gram > self.costs.gradient * self.count / 4 else 0
-        first = Stage("shared", passes, bool(sample), self.rough)
+        source, loose = self.problem.source, self._tol >= 1e-5 and self.problem.options.tol is None
+        single = self.rough and loose and self.count > 1 and source.shape.n_dense > 16 and source.layout.devices.on_cpu
+        first = Stage("shared", passes, bool(sample), self.rough, single)
         plan = self._plan([first, *(last or [Stage("shared")])], 60 * self.size, 32, self._tol, sample=sample)
         return plan._replace(fold_slack=20 if self.problem.options.tol is None else 1)
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxglm.design.blocks import scale_rows, symmetric
+from jaxglm.design.products import both_ways, in_float32
 from jaxglm.objective.objective import Batch, Objective
 
 Sums = dict[str, Any]
@@ -26,8 +27,10 @@ def batch_sums(
     curvature: Curvature = None,
     rough: bool = False,
     convex: bool = False,
+    single: bool = False,
 ) -> Sums:
     """One block's share of `sums`, part by part."""
+    batch = batch._replace(x=in_float32(batch.x)) if single else batch
     likelihood, z = objective.likelihood, batch.predictor(coefs)
     loss, slope = jax.vmap(likelihood.loss_and_slope)(z, batch.y)
     residual = batch.weigh(slope)
@@ -79,6 +82,7 @@ def sums(objective: Objective, coef: Array, expected: Array | bool = True, **req
     """Σw, Σw·loss, its gradient, Σw·slope² and the requested curvature, at these coefficients.
 
     `expected` asks for Fisher's curvature, `rough` for a float32 Gram matrix, and `convex` for no negative weights.
+    `single` makes X·β and Xᵀr float32, where no matrix is asked for.
     """
     coefs, kind = objective.split(coef), request.get("curvature")
     size = objective.block_rows(
@@ -93,7 +97,7 @@ def with_products(objective: Objective) -> Callable[[Array], Sums]:
     """`sums` for rows that are few enough to be one block. It adds `times`, a float32 product with Fisher's matrix."""
     batch, design = objective.whole(), objective.design
     x = replace(objective, rows=replace(objective.rows, dtype=jnp.float32)).whole().x
-    both = x.two_way()
+    both = both_ways(x)
 
     def at(coef: Array) -> Sums:
         sums = join(objective, batch_sums(objective, batch, objective.split(coef), curvature="rows"))

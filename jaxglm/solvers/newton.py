@@ -52,6 +52,7 @@ class Settings(NamedTuple):
     max_iter: Any
     exact: Any  # the model is the whole Hessian, from the trial or very near it
     fresh: Any  # the model was made at the trial, and needs no correction
+    noise: Any = 0.0  # the relative error of a value, where that is more than its dtype's
 
 
 def init(coef: Any, memory: int = 0, history: int = 0) -> State:
@@ -128,7 +129,8 @@ def update(state: State, sums: Sums, model: Model, penalty: Penalty, null: Null,
     # Near the optimum the values cannot rank two points, but the mean slope between them can.
     by_slope = (gradient + state.gradient) @ (state.trial - state.coef) / 2
     by_slope += penalty.kink_change(state.coef, state.trial)
-    change = jnp.where(jnp.abs(value - state.value) <= eps**0.6 * jnp.abs(value), by_slope, value - state.value)
+    close = jnp.abs(value - state.value) <= (eps**0.6 + settings.noise) * jnp.abs(value)
+    change = jnp.where(close, by_slope, value - state.value)
     gains = (state.fraction <= 1) & (change <= -1e-4 * state.fraction * state.decrement)
 
     accepted = _accept(state, value, gradient, sums, model, penalty, null, settings)
