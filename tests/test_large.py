@@ -144,3 +144,9 @@ def test_float32_products_cost_a_large_sweep_no_accuracy(noise, unit):
     sweep = jg.sweep(x, unit * y, grid={"alpha": alphas})
     spread = (centred @ exact.T + y.mean() - y[:, None]).std(axis=0)
     assert (np.abs(sweep.coef[:, 1:] / unit - exact).max(axis=1) < 1e-5 * spread).all()
+
+
+def test_profile_intervals_of_a_large_least_squares_fit_are_exact():
+    fit = jg.fit(*data("gaussian", 40_000, 64))
+    margins = (fit.conf_int(method="profile") - fit.coef[:, None]) / fit.std_errors()[:, None]
+    assert_allclose(np.abs(margins), special.ndtri(0.975), rtol=1e-6)

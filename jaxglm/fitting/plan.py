@@ -230,7 +230,9 @@ class _Planner:
         last = self._last()
         passes = self._handover * min(self.count, 4) if last else np.inf
         sample = self._sample if self.costs.gram > self.costs.gradient * self.count / 4 else 0
-        source, loose = self.problem.source, self._tol >= 1e-5 and self.problem.options.tol is None
+        # Unpenalised fits keep every digit of their deviance, since tests and profiles take differences of it.
+        loose = self._tol >= 1e-5 and self.problem.options.tol is None and bool(self.points.alpha.all())
+        source = self.problem.source
         single = self.rough and loose and self.count > 1 and source.shape.n_dense > 16 and source.layout.devices.on_cpu
         first = Stage("shared", passes, bool(sample), self.rough, single)
         plan = self._plan([first, *(last or [Stage("shared")])], 60 * self.size, 32, self._tol, sample=sample)

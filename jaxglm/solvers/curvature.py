@@ -1,4 +1,4 @@
-"""Models of the objective's curvature, ridge included. The gradient is always exact, so a model only sets the pace.
+"""Models of the objective's curvature, ridge included. The gradient fixes the optimum, so a model only sets the pace.
 
 Each has `times`, `diagonal`, `aliased` (coefficients that repeat earlier ones), `conditioning` (about the
 least eigenvalue at unit diagonal; 0 if the model is unusable) and `stiffness` (the mean curvature of a row). Those
