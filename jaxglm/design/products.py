@@ -19,13 +19,13 @@ class _Single(NamedTuple):
     part: DenseBlock
 
     def matvec(self, coef: Array) -> Array:
-        return _rounded(self.part.matvec, coef)
+        return _at_unit_size(self.part.matvec, coef)
 
     def rmatvec(self, residual: Array) -> Array:
-        return _rounded(self.part.rmatvec, residual)
+        return _at_unit_size(self.part.rmatvec, residual)
 
 
-def _rounded(product: Callable[[Array], Array], vector: Array) -> Array:
+def _at_unit_size(product: Callable[[Array], Array], vector: Array) -> Array:
     unit = jnp.maximum(jnp.abs(vector).max(), 1e-300)  # the vector may be beyond float32's range
     return unit * product((vector * (1 / unit)).astype(jnp.float32)).astype(vector.dtype)
 

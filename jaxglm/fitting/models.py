@@ -104,8 +104,8 @@ class Modeller:
     def _can_round(self, state: newton.State) -> bool:
         """Whether float32's error in X·β is lost beside the residuals. A first pass cannot know, and does no harm."""
         slopes = np.asarray(state.trial)[:, self.classes * self.task.source.layout.intercept :]
-        noisy = (slopes**2).sum(axis=1) <= 1e3 * np.asarray(state.dispersion)
-        return bool((noisy | np.isinf(state.decrement))[running(state)].all())
+        hidden = (slopes**2).sum(axis=1) <= 1e3 * np.asarray(state.dispersion)
+        return bool((hidden | np.isinf(state.decrement))[running(state)].all())
 
     def model(self, stage: Stage, state: newton.State, sums: passes.Sums, first: bool) -> Model:
         """The stage's model at the trial, from `sums` and from any further pass that it needs."""
@@ -167,8 +167,8 @@ class Modeller:
         """`newton.update` for each lane. A `fresh` model was made at the trial."""
         limits = np.asarray(tol, self.null.coef.dtype), np.int32(max_iter)
         flags = stage.exact, fresh and stage.model in ("dense", "arrow")
-        noise = (self.null.coef.dtype.type(1e-7 * stage.single),)
-        settings = newton.Settings(*map(self._each, limits + flags + noise))
+        noise = self.null.coef.dtype.type(1e-7 * stage.single)
+        settings = newton.Settings(*map(self._each, (*limits, *flags, noise)))
         first_order = {key: sums[key] for key in FIRST_ORDER}
         state = self._mapped(_update, first_order, state, model, *self._constants, settings)
         return state._replace(**self.task.source.layout.devices.fetch({name: getattr(state, name) for name in WATCHED}))
