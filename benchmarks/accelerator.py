@@ -20,7 +20,8 @@ def _logistic(n, p):
     """Made on the device, where it takes no time."""
     root = np.linalg.cholesky(0.6 ** np.abs(np.subtract.outer(np.arange(p), np.arange(p))))
     x = jax.lax.map(
-        lambda key: jax.random.normal(key, (n // 100, p)) @ root.T, jax.random.split(jax.random.key(0), 100)
+        lambda key: jax.random.normal(key, (n // 100, p)) @ root.T,
+        jax.random.split(jax.random.key(0), 100),
     )
     x = x.reshape(-1, p)
     return x, jax.random.bernoulli(jax.random.key(1), jax.nn.sigmoid(x @ slopes(p))).astype(x.dtype)
@@ -31,7 +32,9 @@ def _objectives(x, y, coefs, alphas):
         total, coefs = 0, np.asarray(coefs, float)
         for start in range(0, len(x), 250_000):
             z = jnp.asarray(x[start : start + 250_000], float) @ coefs[:, 1:].T + coefs[:, 0]
-            total += (jnp.logaddexp(0, z) - jnp.asarray(y[start : start + 250_000, None]) * z).sum(axis=0)
+            total += (jnp.logaddexp(0, z) - jnp.asarray(y[start : start + 250_000, None]) * z).sum(
+                axis=0
+            )
         return np.asarray(total) / len(x) + alphas / 2 * (coefs[:, 1:] ** 2).sum(axis=1)
 
 
@@ -53,7 +56,11 @@ def _torch_path(x, y, alphas, tol):
     coef, path = torch.zeros(x.shape[1] + 1, device=x.device, requires_grad=True), []
     for alpha in alphas:
         optimizer = torch.optim.LBFGS(
-            [coef], max_iter=200, tolerance_grad=tol, tolerance_change=0, line_search_fn="strong_wolfe"
+            [coef],
+            max_iter=200,
+            tolerance_grad=tol,
+            tolerance_change=0,
+            line_search_fn="strong_wolfe",
         )
 
         def closure(alpha=alpha, optimizer=optimizer):
@@ -108,7 +115,13 @@ def logistic(scale, host):
 
 
 @workload("gpu-sweep-host", "the same, from the host", 20, GROUPS, host=True)
-@workload("gpu-sweep", "5 folds × 200 alphas and the refit, 1M × 256, on the device", 20, GROUPS, host=False)
+@workload(
+    "gpu-sweep",
+    "5 folds × 200 alphas and the refit, 1M × 256, on the device",
+    20,
+    GROUPS,
+    host=False,
+)
 def sweep(scale, host):
     placed = _logistic(int(1e6 * scale), 256)
     x, y = map(np.array, placed) if host else placed
@@ -116,9 +129,14 @@ def sweep(scale, host):
 
     def theirs(tol):
         data = _tensor(x), _tensor(y)
-        return [_torch_path(*(array[folds != k] for array in data), alphas, tol) for k in (*range(5), -1)][-1]
+        return [
+            _torch_path(*(array[folds != k] for array in data), alphas, tol)
+            for k in (*range(5), -1)
+        ][-1]
 
-    fit = lambda: jg.sweep(x, y, family="binomial", grid={"alpha": alphas}, cv=folds, dtype="float32").coef  # noqa: E731
+    fit = lambda: (
+        jg.sweep(x, y, family="binomial", grid={"alpha": alphas}, cv=folds, dtype="float32").coef
+    )  # noqa: E731
     return Job(
         fit,
         {"PyTorch L-BFGS loop": theirs},
@@ -130,14 +148,23 @@ def sweep(scale, host):
 
 
 @workload("gpu-responses-host", "the same, from the host", 5, GROUPS, host=True)
-@workload("gpu-responses", "1M Poisson fits with errors, 500 × 10, on the device", 5, GROUPS, host=False)
+@workload(
+    "gpu-responses", "1M Poisson fits with errors, 500 × 10, on the device", 5, GROUPS, host=False
+)
 def responses(scale, host):
     x, chunk = correlated(500, 10).astype(np.float32), min(50_000, int(1e6 * scale))
 
     def draw(key):
-        return jax.random.poisson(key, jnp.exp(1 + x @ jax.random.normal(key, (10, chunk)) / 6)).astype(np.float32)
+        return jax.random.poisson(
+            key, jnp.exp(1 + x @ jax.random.normal(key, (10, chunk)) / 6)
+        ).astype(np.float32)
 
-    counts = jnp.hstack([jax.jit(draw)(key) for key in jax.random.split(jax.random.key(0), int(1e6 * scale) // chunk)])
+    counts = jnp.hstack(
+        [
+            jax.jit(draw)(key)
+            for key in jax.random.split(jax.random.key(0), int(1e6 * scale) // chunk)
+        ]
+    )
     counts, first = np.array(counts) if host else counts, np.asarray(counts[:, :2000], float)
 
     def judge(coefs):
@@ -145,4 +172,10 @@ def responses(scale, host):
         return (np.exp(z) - first * z).mean(axis=0)
 
     rivals = {"vmapped IRLS": peers.many_poisson(x, counts, chunk)["vmapped IRLS"]}
-    return Job(lambda: fit_with_errors(x, counts, dtype="float32"), rivals, judge, 1e-6, tolerances=TOLERANCES)
+    return Job(
+        lambda: fit_with_errors(x, counts, dtype="float32"),
+        rivals,
+        judge,
+        1e-6,
+        tolerances=TOLERANCES,
+    )

@@ -18,7 +18,9 @@ def correlated(n, p, seed=0, order="C"):
 def slopes(p, nonzero=None, seed=1):
     """Coefficients that give the linear predictor a standard deviation of about 1."""
     rng, beta = np.random.default_rng(seed), np.zeros(p)
-    beta[rng.choice(p, nonzero or p, replace=False)] = rng.standard_normal(nonzero or p) / np.sqrt(nonzero or p)
+    beta[rng.choice(p, nonzero or p, replace=False)] = rng.standard_normal(nonzero or p) / np.sqrt(
+        nonzero or p
+    )
     return beta
 
 
@@ -45,7 +47,9 @@ LOSSES = {
     "gaussian": lambda z, y: (y - z) ** 2 / 2,
     "gamma": lambda z, y: y * np.exp(-z) + z - np.log(y) - 1,
     "tweedie": lambda z, y: 2 * (y * np.exp(-z / 2) + np.exp(z / 2) - 2 * np.sqrt(y)),
-    "negative_binomial": lambda z, y: special.xlogy(y, y) - y * z + (y + 2) * np.log((np.exp(z) + 2) / (y + 2)),
+    "negative_binomial": lambda z, y: (
+        special.xlogy(y, y) - y * z + (y + 2) * np.log((np.exp(z) + 2) / (y + 2))
+    ),
     "multinomial": lambda z, y: special.logsumexp(z, axis=1) - z[np.arange(len(y)), y],
 }
 
@@ -54,10 +58,17 @@ def objective(family, x, y, coef, alpha=0.0, l1_ratio=0.0, weights=None, offset=
     """Of one fit, whose intercept comes first."""
     coef = np.nan_to_num(np.asarray(coef, float))
     loss = np.average(LOSSES[family](x @ coef[1:] + coef[0] + offset, y), weights=weights)
-    return loss + alpha * (l1_ratio * np.abs(coef[1:]).sum() + (1 - l1_ratio) / 2 * (coef[1:] ** 2).sum())
+    return loss + alpha * (
+        l1_ratio * np.abs(coef[1:]).sum() + (1 - l1_ratio) / 2 * (coef[1:] ** 2).sum()
+    )
 
 
 def path_objectives(family, x, y, coefs, alphas, l1_ratio):
     """Of a row of `coefs` for each alpha."""
-    loss, size = LOSSES[family](x @ coefs[:, 1:].T + coefs[:, 0], y[:, None]).mean(axis=0), np.abs(coefs[:, 1:])
-    return loss + alphas * (l1_ratio * size.sum(axis=1) + (1 - l1_ratio) / 2 * (size**2).sum(axis=1))
+    loss, size = (
+        LOSSES[family](x @ coefs[:, 1:].T + coefs[:, 0], y[:, None]).mean(axis=0),
+        np.abs(coefs[:, 1:]),
+    )
+    return loss + alphas * (
+        l1_ratio * size.sum(axis=1) + (1 - l1_ratio) / 2 * (size**2).sum(axis=1)
+    )

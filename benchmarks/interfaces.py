@@ -22,19 +22,27 @@ def _table(n):
 
     rng, x = np.random.default_rng(7), correlated(n, 10)
     frame = pd.DataFrame(x, columns=[f"x{k}" for k in range(10)])
-    frame["g"], frame["h"] = (rng.choice([f"level {k}" for k in range(size)], n) for size in (20, 5))
+    frame["g"], frame["h"] = (
+        rng.choice([f"level {k}" for k in range(size)], n) for size in (20, 5)
+    )
     return frame.assign(y=response("poisson", x @ slopes(10)))
 
 
 def _statsmodels(frame, tol=1e-8, **settings):
     import statsmodels.api as sm
 
-    return sm.GLM.from_formula(FORMULA, frame, family=sm.families.Poisson()).fit(tol=tol, **settings)
+    return sm.GLM.from_formula(FORMULA, frame, family=sm.families.Poisson()).fit(
+        tol=tol, **settings
+    )
 
 
-@workload("robust", "formula fit and `summary()` with HC1 errors, 1M rows", 1, GROUPS, n=1e6, kind="HC1")
+@workload(
+    "robust", "formula fit and `summary()` with HC1 errors, 1M rows", 1, GROUPS, n=1e6, kind="HC1"
+)
 @workload("formula-small", "formula fit and `summary()`, 1000 rows", 1, GROUPS, n=1000, kind=None)
-@workload("formula", "formula fit and `summary()`, 1M rows, 34 columns", 1, GROUPS, n=1e6, kind=None)
+@workload(
+    "formula", "formula fit and `summary()`, 1M rows, 34 columns", 1, GROUPS, n=1e6, kind=None
+)
 def formula(scale, n, kind):
     frame = _table(int(n * scale))
 
@@ -56,7 +64,12 @@ def predict(scale):
     frame = _table(int(1e6 * scale))
     ours, theirs = jg.fit(FORMULA, frame[:5000], family="poisson"), _statsmodels(frame[:5000])
     judge = lambda mean: LOSSES["poisson"](np.log(np.asarray(mean)), frame["y"].to_numpy()).mean()  # noqa: E731
-    return Job(lambda: ours.predict(frame), {"statsmodels": lambda _: theirs.predict(frame)}, judge, tolerances=[0])
+    return Job(
+        lambda: ours.predict(frame),
+        {"statsmodels": lambda _: theirs.predict(frame)},
+        judge,
+        tolerances=[0],
+    )
 
 
 @workload("save", "`save` and `load` of a formula fit, with its errors, 100k rows", 1, GROUPS)
@@ -75,7 +88,9 @@ def save(scale):
         reference.save(path := f"{folder.name}/model.pickle")
         return sm.load(path).deviance
 
-    return Job(ours, {"statsmodels": theirs}, lambda deviance: deviance / 2 / len(frame), tolerances=[0])
+    return Job(
+        ours, {"statsmodels": theirs}, lambda deviance: deviance / 2 / len(frame), tolerances=[0]
+    )
 
 
 SCRIPT = """
@@ -85,7 +100,9 @@ print(fit.summary(), fit.deviance)
 """
 
 
-@workload("command-small", "`jaxglm fit` on a CSV file, the whole process, 1000 rows", 1, GROUPS, n=1000)
+@workload(
+    "command-small", "`jaxglm fit` on a CSV file, the whole process, 1000 rows", 1, GROUPS, n=1000
+)
 @workload("command", "`jaxglm fit` on a CSV file, the whole process, 1M rows", 1, GROUPS, n=1e6)
 def command(scale, n):
     """The first call fills the command's compilation cache."""
@@ -93,18 +110,30 @@ def command(scale, n):
     _table(rows).to_csv(f"{folder.name}/data.csv", index=False, float_format="%.6g")
 
     def run(*arguments):
-        settings = {"cwd": folder.name, "env": os.environ | {"JAXGLM_CACHE": folder.name}, "text": True}
+        settings = {
+            "cwd": folder.name,
+            "env": os.environ | {"JAXGLM_CACHE": folder.name},
+            "text": True,
+        }
         return subprocess.check_output([sys.executable, *arguments], **settings)
 
     def ours():
-        return json.loads(run("-m", "jaxglm", "fit", "data.csv", FORMULA, "--family=poisson", "--json"))["deviance"]
+        return json.loads(
+            run("-m", "jaxglm", "fit", "data.csv", FORMULA, "--family=poisson", "--json")
+        )["deviance"]
 
-    rivals = {"pandas and statsmodels": lambda _: float(run("-c", SCRIPT, "data.csv", FORMULA).split()[-1])}
+    rivals = {
+        "pandas and statsmodels": lambda _: float(
+            run("-c", SCRIPT, "data.csv", FORMULA).split()[-1]
+        )
+    }
     return Job(ours, rivals, lambda deviance: deviance / 2 / rows, tolerances=[0])
 
 
 @workload("estimator-small", "`GLMClassifier` fit and predict, 1000 × 10", 1, GROUPS, n=1000, p=10)
-@workload("estimator", "`GLMClassifier` fit and predict on a frame, 500k × 100", 2, GROUPS, n=5e5, p=100)
+@workload(
+    "estimator", "`GLMClassifier` fit and predict on a frame, 500k × 100", 2, GROUPS, n=5e5, p=100
+)
 def estimator(scale, n, p):
     import pandas as pd
     from sklearn.linear_model import LogisticRegression
@@ -119,7 +148,9 @@ def estimator(scale, n, p):
         return np.append(model.intercept_, model.coef_)
 
     rivals = {
-        f"scikit-learn {solver}": lambda tol, solver=solver: run(LogisticRegression(C=np.inf, solver=solver, tol=tol))
+        f"scikit-learn {solver}": lambda tol, solver=solver: run(
+            LogisticRegression(C=np.inf, solver=solver, tol=tol)
+        )
         for solver in ("lbfgs", "newton-cholesky")
     }
     return Job(lambda: run(GLMClassifier()), rivals, lambda coef: objective("binomial", x, y, coef))
@@ -138,7 +169,9 @@ def bootstrap(scale):
     def theirs(tol):
         draws = np.random.default_rng(0).integers(len(y), size=(200, len(y)))
         for weights in [*(np.bincount(rows, minlength=len(y)) for rows in draws), None]:
-            coef = peers.sklearn("binomial", x, y, weights=weights)["scikit-learn newton-cholesky"](tol)
+            coef = peers.sklearn("binomial", x, y, weights=weights)["scikit-learn newton-cholesky"](
+                tol
+            )
         return coef
 
     return Job(ours, {"scikit-learn loop": theirs}, lambda coef: objective("binomial", x, y, coef))

@@ -70,8 +70,12 @@ def _passes(job):
     def spy(source, kernel, *args, **options):
         import jax
 
-        seconds, sums = timed(lambda: jax.block_until_ready(total(source, kernel, *args, **options)))
-        seen.append((source.n_rows, seconds) if kernel in (passes.sums, passes.gradient) else (0, 0))
+        seconds, sums = timed(
+            lambda: jax.block_until_ready(total(source, kernel, *args, **options))
+        )
+        seen.append(
+            (source.n_rows, seconds) if kernel in (passes.sums, passes.gradient) else (0, 0)
+        )
         return sums
 
     with mock.patch.object(sources.Memory, "total", spy):
@@ -102,7 +106,9 @@ def _peer(peer, job, best, patience):
         value = job.objective(coef)
         if np.all(value - best <= job.accuracy):
             return {"seconds": seconds, "tolerance": tolerance}, value
-        if seconds > patience + 0.5 and tolerance != job.tolerances[0]:  # a first call may import or compile
+        if (
+            seconds > patience + 0.5 and tolerance != job.tolerances[0]
+        ):  # a first call may import or compile
             return {"note": f"not accurate after {seconds:.3g} s"}, value
     return {"note": "never accurate enough"}, value
 
@@ -129,10 +135,16 @@ def measure(job, with_peers=True):
                 warnings.simplefilter("ignore")
                 found, value = _peer(peer, job, best, min(1.5 * fastest, 60))
                 if found.get("seconds", np.inf) < 1.5 * fastest + 1:
-                    found["seconds"] = min(found["seconds"], best_time(peer, found["tolerance"], seconds=0.5))
-                if found.get("seconds", np.inf) < min(1.5 * fastest, 0.5):  # a short job may be quicker on one thread
+                    found["seconds"] = min(
+                        found["seconds"], best_time(peer, found["tolerance"], seconds=0.5)
+                    )
+                if found.get("seconds", np.inf) < min(
+                    1.5 * fastest, 0.5
+                ):  # a short job may be quicker on one thread
                     with threadpoolctl.threadpool_limits(1):
-                        found["seconds"] = min(found["seconds"], best_time(peer, found["tolerance"], seconds=0.5))
+                        found["seconds"] = min(
+                            found["seconds"], best_time(peer, found["tolerance"], seconds=0.5)
+                        )
         except ImportError as error:
             found, value = {"note": f"skipped: {error.name} is not installed"}, best
         best, fastest = np.fmin(best, value), min(fastest, found.get("seconds", np.inf))

@@ -18,16 +18,25 @@ def sklearn(family, x, y, alpha=0.0, weights=None, solvers=("lbfgs", "newton-cho
     def fit(solver, tol):
         from sklearn import linear_model
 
-        matrix, settings = x() if callable(x) else x, {"solver": solver, "tol": tol, "max_iter": 5000}
+        matrix, settings = (
+            x() if callable(x) else x,
+            {"solver": solver, "tol": tol, "max_iter": 5000},
+        )
         if family in ("binomial", "multinomial"):
-            model = linear_model.LogisticRegression(C=1 / (alpha * len(y)) if alpha else np.inf, **settings)
+            model = linear_model.LogisticRegression(
+                C=1 / (alpha * len(y)) if alpha else np.inf, **settings
+            )
         else:
             power = {"gaussian": 0, "poisson": 1, "tweedie": 1.5, "gamma": 2}[family]
             special = {1: linear_model.PoissonRegressor, 2: linear_model.GammaRegressor}
-            model = special.get(power, functools.partial(linear_model.TweedieRegressor, power=power))
+            model = special.get(
+                power, functools.partial(linear_model.TweedieRegressor, power=power)
+            )
             model = model(alpha=alpha, **settings)
         model.fit(matrix, y, sample_weight=weights)
-        return _with_intercept(model.intercept_, model.coef_.T if family == "multinomial" else model.coef_.ravel())
+        return _with_intercept(
+            model.intercept_, model.coef_.T if family == "multinomial" else model.coef_.ravel()
+        )
 
     def least_squares(tol):
         from sklearn.linear_model import Ridge
@@ -48,7 +57,11 @@ def glum(family, x, y, alpha=0.0, solvers=("irls-ls",), **per_row):
             "negative_binomial": glum.NegativeBinomialDistribution(0.5),
         }
         model = glum.GeneralizedLinearRegressor(
-            family=families.get(family, family), alpha=alpha, solver=solver, gradient_tol=tol, drop_first=True
+            family=families.get(family, family),
+            alpha=alpha,
+            solver=solver,
+            gradient_tol=tol,
+            drop_first=True,
         ).fit(x, y, sample_weight=per_row.get("weights"), offset=per_row.get("offset"))
         return _with_intercept(model.intercept_, model.coef_)
 
@@ -65,7 +78,9 @@ def statsmodels(model, x, y):
     return {"statsmodels lbfgs": fit}
 
 
-def paths(x, y, alphas, l1_ratio, folds=(None,), solvers=("adelie", "glmnet", "glum", "scikit-learn")):
+def paths(
+    x, y, alphas, l1_ratio, folds=(None,), solvers=("adelie", "glmnet", "glum", "scikit-learn")
+):
     """Logistic paths, one for each mask of training rows. Each peer gets the layout that it prefers, for free."""
     by_column = np.asfortranarray(x)
 
@@ -89,31 +104,50 @@ def paths(x, y, alphas, l1_ratio, folds=(None,), solvers=("adelie", "glmnet", "g
     def glmnet(tol, rows):
         import glmnet
 
-        model = glmnet.LogitNet(alpha=l1_ratio, lambda_path=alphas, standardize=False, n_splits=0, tol=tol)
+        model = glmnet.LogitNet(
+            alpha=l1_ratio, lambda_path=alphas, standardize=False, n_splits=0, tol=tol
+        )
         model.fit(*subset(by_column, rows))
         return np.column_stack([model.intercept_path_[0], model.coef_path_[0].T])
 
     def glum(tol, rows):
         import glum
 
-        settings = {"alpha_search": True, "alpha": alphas.tolist(), "l1_ratio": l1_ratio, "gradient_tol": tol}
-        model = glum.GeneralizedLinearRegressor(family="binomial", **settings).fit(*subset(by_column, rows))
+        settings = {
+            "alpha_search": True,
+            "alpha": alphas.tolist(),
+            "l1_ratio": l1_ratio,
+            "gradient_tol": tol,
+        }
+        model = glum.GeneralizedLinearRegressor(family="binomial", **settings).fit(
+            *subset(by_column, rows)
+        )
         return np.column_stack([model.intercept_path_, model.coef_path_])
 
     def sklearn(tol, rows):
         from sklearn.linear_model import LogisticRegression
 
-        model, data, coefs = LogisticRegression(tol=tol, warm_start=True, max_iter=1000), subset(x, rows), []
+        model, data, coefs = (
+            LogisticRegression(tol=tol, warm_start=True, max_iter=1000),
+            subset(x, rows),
+            [],
+        )
         for alpha in alphas:
             model.set_params(C=1 / (alpha * len(data[1]))).fit(*data)
             coefs.append(np.append(model.intercept_, model.coef_))
         return np.array(coefs)
 
-    known = {"adelie": functools.partial(adelie, 1), "adelie 2 threads": functools.partial(adelie, 2)}
+    known = {
+        "adelie": functools.partial(adelie, 1),
+        "adelie 2 threads": functools.partial(adelie, 2),
+    }
     known |= {"glmnet": glmnet, "glum": glum, "scikit-learn": sklearn}
     chosen = {name: path for name, path in known.items() if name.split()[0] in solvers}
     # The last path is the one that is judged.
-    return {name: lambda tol, path=path: [path(tol, rows) for rows in folds][-1] for name, path in chosen.items()}
+    return {
+        name: lambda tol, path=path: [path(tol, rows) for rows in folds][-1]
+        for name, path in chosen.items()
+    }
 
 
 @functools.cache
@@ -142,7 +176,9 @@ def _vmapped_irls(tol):
 
         start = jnp.zeros(x.shape[1], x.dtype).at[0].set(jnp.log(y.mean()))
         state = (start, jnp.outer(start, start), jnp.ones((), x.dtype), 0)
-        coef, hessian, _, _ = jax.lax.while_loop(lambda state: (state[2] > tol) & (state[3] < 50), step, state)
+        coef, hessian, _, _ = jax.lax.while_loop(
+            lambda state: (state[2] > tol) & (state[3] < 50), step, state
+        )
         return coef, jnp.sqrt(jnp.diag(jnp.linalg.inv(hessian)))
 
     return jax.jit(jax.vmap(one, (None, 1)))
@@ -156,7 +192,10 @@ def many_poisson(x, responses, chunk):
 
         with jax.enable_x64(x.dtype == np.float64), jax.default_matmul_precision("highest"):
             design = np.column_stack([np.ones(len(x), x.dtype), x])
-            parts = [build(tol)(design, responses[:, k : k + chunk]) for k in range(0, responses.shape[1], chunk)]
+            parts = [
+                build(tol)(design, responses[:, k : k + chunk])
+                for k in range(0, responses.shape[1], chunk)
+            ]
             return np.concatenate([coef for coef, _ in jax.block_until_ready(parts)])
 
     return {
@@ -177,7 +216,9 @@ def optax_loop(x, y, rates, batch_size, epochs):
 
         def step(carry, rows):
             coef, state = carry
-            loss = lambda coef: optax.sigmoid_binary_cross_entropy(x[rows] @ coef[1:] + coef[0], y[rows]).mean()  # noqa: E731
+            loss = lambda coef: optax.sigmoid_binary_cross_entropy(
+                x[rows] @ coef[1:] + coef[0], y[rows]
+            ).mean()  # noqa: E731
             updates, state = optimizer.update(jax.grad(loss)(coef), state)
             return (coef + updates, state), None
 
@@ -186,7 +227,9 @@ def optax_loop(x, y, rates, batch_size, epochs):
 
     def fit(tol):
         rng, steps = np.random.default_rng(0), len(y) // batch_size
-        batches = np.concatenate([rng.permutation(len(y))[: steps * batch_size] for _ in range(epochs)])
+        batches = np.concatenate(
+            [rng.permutation(len(y))[: steps * batch_size] for _ in range(epochs)]
+        )
         with jax.enable_x64(True):
             *data, batches = jax.device_put((x, y, batches.reshape(-1, batch_size)))
             return np.array([train(*data, rate, batches) for rate in rates])

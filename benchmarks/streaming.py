@@ -40,7 +40,10 @@ def run(kind, folder, files):
     from jaxglm.objective.stream import Stream
 
     paths, rows = sorted(folder.glob("*.parquet"))[:files], files * FILE_ROWS
-    x, y = np.load(folder / "x.npy", mmap_mode="r")[:rows], np.load(folder / "y.npy", mmap_mode="r")[:rows]
+    x, y = (
+        np.load(folder / "x.npy", mmap_mode="r")[:rows],
+        np.load(folder / "y.npy", mmap_mode="r")[:rows],
+    )
     passes, total = [], Stream.total
 
     def spy(*args, **options):
@@ -51,18 +54,28 @@ def run(kind, folder, files):
 
     began = time.perf_counter()
     with mock.patch.object(Stream, "total", spy):
-        fit = jg.fit(*((FORMULA, jg.scan(paths)) if kind == "Parquet" else (x, y)), family="poisson")
-    seconds, peak = time.perf_counter() - began, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+        fit = jg.fit(
+            *((FORMULA, jg.scan(paths)) if kind == "Parquet" else (x, y)), family="poisson"
+        )
+    seconds, peak = (
+        time.perf_counter() - began,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024,
+    )
     began = time.perf_counter()
     if kind == "Parquet":
         assert sum(pyarrow.parquet.read_table(path).num_rows for path in paths) == rows
     else:
         assert sum(len(np.array(x[k : k + 2**17])) for k in range(0, rows, 2**17)) == rows
     read = time.perf_counter() - began
-    whole = jg.fit(*((FORMULA, jg.scan(paths).read()) if kind == "Parquet" else (np.array(x), y)), family="poisson")
+    whole = jg.fit(
+        *((FORMULA, jg.scan(paths).read()) if kind == "Parquet" else (np.array(x), y)),
+        family="poisson",
+    )
     rates = f"{rows / min(passes) / 1e6:.1f}M | {rows / read / 1e6:.1f}M"
     gap = np.abs(fit.coef - whole.coef).max()
-    print(f"| {kind} | {files}M | {seconds:.1f} s | {len(passes)} | {rates} | {peak:.0f} MB | {gap:.0e} |")
+    print(
+        f"| {kind} | {files}M | {seconds:.1f} s | {len(passes)} | {rates} | {peak:.0f} MB | {gap:.0e} |"
+    )
 
 
 if __name__ == "__main__":
@@ -70,10 +83,19 @@ if __name__ == "__main__":
         kind, folder, files = json.loads(sys.argv[1])
         write(Path(folder), files) if kind == "write" else run(kind, Path(folder), files)
         sys.exit()
-    print("| source | rows | whole fit | solver passes | rows/s, a pass | rows/s, reading alone | peak memory | gap |")
+    print(
+        "| source | rows | whole fit | solver passes | rows/s, a pass | rows/s, reading alone | peak memory | gap |"
+    )
     print("|---" * 8 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
-        for kind, files in [("write", 20), ("Parquet", 2), ("Parquet", 20), ("memory map", 2), ("memory map", 20)]:
+        for kind, files in [
+            ("write", 20),
+            ("Parquet", 2),
+            ("Parquet", 20),
+            ("memory map", 2),
+            ("memory map", 20),
+        ]:
             subprocess.run(
-                [sys.executable, "-m", "benchmarks.streaming", json.dumps([kind, folder, files])], check=True
+                [sys.executable, "-m", "benchmarks.streaming", json.dumps([kind, folder, files])],
+                check=True,
             )

@@ -41,13 +41,17 @@ JOBS = {
     "rows: 500k × 100": lambda k: dense(500_000 * k, 100),
     "columns: 20k × 1000, ridge": lambda k: dense(20_000, 1000 * k, alpha=0.01),
     "levels: 4,000, with 100 rows each": lambda k: levels(4000 * k),
-    "grid points: 64, 50k × 300": lambda k: dense(50_000, 300, grid={"alpha": np.geomspace(1, 1e-4, 64 * k)}),
+    "grid points: 64, 50k × 300": lambda k: dense(
+        50_000, 300, grid={"alpha": np.geomspace(1, 1e-4, 64 * k)}
+    ),
     "responses: 10,000, 500 × 10": lambda k: responses(10_000 * k),
 }
 
 
 REFUSALS = {
-    "30,000 classes": lambda: functools.partial(jg.fit, correlated(90_000, 5), np.arange(90_000) // 3, "multinomial"),
+    "30,000 classes": lambda: functools.partial(
+        jg.fit, correlated(90_000, 5), np.arange(90_000) // 3, "multinomial"
+    ),
     "Newton's method on 50,000 columns": lambda: dense(200, 50_000, solver="newton"),
     "standard errors of 40,000 levels": lambda: levels(40_000)().std_errors,
 }
@@ -60,7 +64,9 @@ def growth(name):
             assert np.all(job().converged)
         times.append(min(timed(job)[0] for _ in range(2)))
         memory.append(f"{peak[0]:.0f} MB")
-    print(f"| {name} | {times[0]:.2f} s | {times[1]:.2f} s | {times[1] / times[0]:.1f}× | {' | '.join(memory)} |")
+    print(
+        f"| {name} | {times[0]:.2f} s | {times[1]:.2f} s | {times[1] / times[0]:.1f}× | {' | '.join(memory)} |"
+    )
 
 
 def refusal(name):
@@ -91,12 +97,17 @@ def leaks():
     seen = []
     for k in range(1100):
         x = correlated(900 + k % 200, 10, seed=k)
-        fit = jg.fit(x, response("poisson", x @ slopes(10), seed=k), family="poisson", alpha=k % 2 / (k + 1))
+        fit = jg.fit(
+            x, response("poisson", x @ slopes(10), seed=k), family="poisson", alpha=k % 2 / (k + 1)
+        )
         _ = fit.aic, fit.predict(x), fit.table()
         if k in (99, 1099):
             gc.collect()
             seen.append(
-                (psutil.Process().memory_info().rss / 1e6, len(jax.extend.backend.get_backend().live_executables()))
+                (
+                    psutil.Process().memory_info().rss / 1e6,
+                    len(jax.extend.backend.get_backend().live_executables()),
+                )
             )
     memory, programs = np.diff(seen, axis=0)[0]
     print(f"\nA thousand fits added {memory:.0f} MB and {programs:.0f} compiled programs.")
@@ -106,7 +117,10 @@ if __name__ == "__main__":
     if len(sys.argv) > 1:
         (growth if sys.argv[1] in JOBS else refusal)(sys.argv[1])
     else:
-        print("| ten times the | time | then | growth | extra memory | then |\n" + "|---" * 6 + "|", flush=True)
+        print(
+            "| ten times the | time | then | growth | extra memory | then |\n" + "|---" * 6 + "|",
+            flush=True,
+        )
         for name in [*JOBS, *REFUSALS]:
             capped(name)
         leaks()

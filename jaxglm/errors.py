@@ -36,4 +36,6 @@ def unknown(what: str, name: object, choices: Iterable[object]) -> ValueError:
 
 def missing_extra(what: str, package: str, extra: str) -> ImportError:
     """The error for an optional dependency that is not installed."""
-    return ImportError(f'{what} needs {package}. In the jaxglm checkout, run: pip install ".[{extra}]"')
+    return ImportError(
+        f'{what} needs {package}. In the jaxglm checkout, run: pip install ".[{extra}]"'
+    )

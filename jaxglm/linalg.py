@@ -30,8 +30,12 @@ def _eliminate(matrix: Array, floor: Array | None = None) -> Array:
         pivot = lax.dynamic_index_in_dim(row, k, keepdims=False, allow_negative_indices=False)
         scale = lax.rsqrt(pivot if floor is None else jnp.where(pivot > floor[k], pivot, jnp.inf))
         multiples, row = jnp.where(index > k, row * scale, 0), jnp.where(index == k, 1, row) * scale
-        multiples, row = lax.optimization_barrier((multiples, row))  # or each entry would compute them again
-        return jnp.where(index[:, None] == k, row, jnp.where(index == k, 0, work) - multiples[:, None] * row)
+        multiples, row = lax.optimization_barrier(
+            (multiples, row)
+        )  # or each entry would compute them again
+        return jnp.where(
+            index[:, None] == k, row, jnp.where(index == k, 0, work) - multiples[:, None] * row
+        )
 
     return jnp.where(index[:, None] >= index, lax.fori_loop(0, size, eliminate, matrix), 0)
 
@@ -49,7 +53,9 @@ def _batch_last(size: int, batched: list[bool], matrix: Array) -> tuple[Array, b
 
 def _by_lapack(matrix: Array) -> Array:
     lower = lax.linalg.cholesky(matrix, symmetrize_input=False)
-    return lax.linalg.triangular_solve(lower, jnp.eye(len(matrix), dtype=matrix.dtype), left_side=True, lower=True)
+    return lax.linalg.triangular_solve(
+        lower, jnp.eye(len(matrix), dtype=matrix.dtype), left_side=True, lower=True
+    )
 
 
 def inverse_root(matrix: Array) -> Array:

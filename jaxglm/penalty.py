@@ -66,8 +66,14 @@ class Penalty(NamedTuple):
 
     def free(self, x: Array) -> Array:
         """Which coefficients can move a little without leaving the face."""
-        free = jnp.ones(x.shape, bool) if self.lower is None else (x > self.lower) & (x < self.upper)
-        return free if self.lasso is None else free & ((self.lasso == 0) | (self._group_sum(jnp.abs(x)) > 0))
+        free = (
+            jnp.ones(x.shape, bool) if self.lower is None else (x > self.lower) & (x < self.upper)
+        )
+        return (
+            free
+            if self.lasso is None
+            else free & ((self.lasso == 0) | (self._group_sum(jnp.abs(x)) > 0))
+        )
 
     def project(self, x: Array) -> Array:
         return x if self.lower is None else jnp.clip(x, self.lower, self.upper)
@@ -85,7 +91,9 @@ class Penalty(NamedTuple):
         def newton(_: int, norm: Array) -> Array:
             terms = size / (norm + pull) ** 2
             total, slope = self._group_sum(terms), self._group_sum(terms / (norm + pull))
-            return jnp.maximum(norm + total * (jnp.sqrt(total) - 1) / jnp.where(slope > 0, slope, 1), 0)
+            return jnp.maximum(
+                norm + total * (jnp.sqrt(total) - 1) / jnp.where(slope > 0, slope, 1), 0
+            )
 
         norm = jax.lax.fori_loop(0, 8, newton, jnp.zeros_like(x))
         return jnp.where(self.lasso > 0, x * norm / (norm + pull), x)

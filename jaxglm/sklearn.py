@@ -29,7 +29,12 @@ __all__ = ["GLMClassifier", "GLMClassifierCV", "GLMRegressor", "GLMRegressorCV"]
 
 def _is_plain(array: Any, ndim: int) -> bool:
     """Whether it is sure to pass scikit-learn's checks unchanged. They would take as long as a small fit."""
-    return type(array) is np.ndarray and array.ndim == ndim and array.dtype.kind in "fib" and min(array.shape) > 1
+    return (
+        type(array) is np.ndarray
+        and array.ndim == ndim
+        and array.dtype.kind in "fib"
+        and min(array.shape) > 1
+    )
 
 
 # Dataclasses write the explicit signatures from which scikit-learn reads an estimator's parameters.
@@ -78,8 +83,14 @@ class _GLM(BaseEstimator):
     def _arguments(self, X: Any, y: Any, **per_row: Any) -> dict[str, Any]:
         X, y = self._checked(X, reset=True), y if _is_plain(y, 1) else column_or_1d(y, warn=True)
         y, family = self._response(y)
-        keywords = {f.name: getattr(self, f.name) for f in fields(self) if f.name in Options.__dataclass_fields__}
-        return keywords | per_row | {"X": X, "y": y, "family": family, "intercept": self.fit_intercept}
+        keywords = {
+            f.name: getattr(self, f.name)
+            for f in fields(self)
+            if f.name in Options.__dataclass_fields__
+        }
+        return (
+            keywords | per_row | {"X": X, "y": y, "family": family, "intercept": self.fit_intercept}
+        )
 
     def _keep(self, result: Fit) -> Self:
         coef, first = np.nan_to_num(result.coef), int(self.fit_intercept)
@@ -93,7 +104,9 @@ class _GLM(BaseEstimator):
         check_is_fitted(self, "fit_")
         values = self.fit_.predict(self._checked(X, reset=False), kind, offset=offset)
         if is_frame(X) and len(gaps := np.argwhere(~np.isfinite(values))):
-            raise ValueError(f"Row {gaps[0, 0]} has no finite prediction. Look for NaN or infinity in X and offset.")
+            raise ValueError(
+                f"Row {gaps[0, 0]} has no finite prediction. Look for NaN or infinity in X and offset."
+            )
         return values
 
 
@@ -113,13 +126,17 @@ class _CrossValidated(_GLM):
     metric: Any = None
     rule: str = "best"
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, groups: Any = None) -> Self:
+    def fit(
+        self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, groups: Any = None
+    ) -> Self:
         """Fit every penalty on every fold, and keep the chosen one. Rows of one of the `groups` share a fold."""
         if self.rule not in ("best", "1se"):
             raise unknown("rule", self.rule, ("best", "1se"))
         arguments = self._arguments(X, y, weights=sample_weight, offset=offset, clusters=groups)
         grid = {"l1_ratio": arguments.pop("l1_ratio"), "alpha": self.alphas}
-        found = sweep(**arguments, grid=grid, cv=5 if self.cv is None else self.cv, metric=self.metric)
+        found = sweep(
+            **arguments, grid=grid, cv=5 if self.cv is None else self.cv, metric=self.metric
+        )
         result = found.best if self.rule == "best" else found.best_1se
         self.sweep_, self.scores_ = found, found.scores
         self.alphas_, self.l1_ratios_ = found.params["alpha"], found.params["l1_ratio"]
@@ -158,7 +175,9 @@ class _Classifier(ClassifierMixin, _GLM):
         automatic = "binomial" if len(self.classes_) <= 2 else "multinomial"
         family = as_family(automatic if self.family == "auto" else self.family)
         if not takes_labels(family):
-            raise ValueError(f"A classifier's family is binomial or multinomial, not {family.name}. Use GLMRegressor.")
+            raise ValueError(
+                f"A classifier's family is binomial or multinomial, not {family.name}. Use GLMRegressor."
+            )
         return Labels(codes.astype(np.int32), self.classes_), family
 
     def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:

@@ -1,7 +1,9 @@
 import jax
 import pytest
 
-jax.config.update("jax_num_cpu_devices", 3)  # the default stays one device; tests of sharding ask for the others
+jax.config.update(
+    "jax_num_cpu_devices", 3
+)  # the default stays one device; tests of sharding ask for the others
 
 
 @pytest.fixture

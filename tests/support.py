@@ -18,7 +18,9 @@ def data(family="poisson", n=N, p=P, seed=0):
         "gamma": lambda: rng.gamma(3, np.exp(z) / 3),
         "negative_binomial": lambda: rng.poisson(rng.gamma(2, np.exp(z + 1) / 2)),
         "tweedie": lambda: rng.gamma(rng.poisson(2 * np.exp(z / 2)), np.exp(z / 2) / 2),
-        "multinomial": lambda: (np.column_stack([0 * z, z, x[:, 0]]) + rng.gumbel(size=(n, 3))).argmax(axis=1),
+        "multinomial": lambda: (
+            np.column_stack([0 * z, z, x[:, 0]]) + rng.gumbel(size=(n, 3))
+        ).argmax(axis=1),
     }
     return x, draws[family]().astype(float)
 
@@ -35,7 +37,9 @@ def newton(family, x, y, weights=1.0, offset=0.0):
     design, coef = with_ones(x), np.zeros(x.shape[1] + 1)
     for _ in range(50):
         mean = MEANS[family](design @ coef + offset)
-        variance = {"poisson": mean, "binomial": mean * (1 - mean), "gaussian": 0 * mean + 1}[family]
+        variance = {"poisson": mean, "binomial": mean * (1 - mean), "gaussian": 0 * mean + 1}[
+            family
+        ]
         hessian = design.T @ (design * (weights * variance)[:, None])
         step = np.linalg.solve(hessian, design.T @ (weights * (y - mean)))
         coef += step / max(np.abs(design @ step).max() / 2, 1)
@@ -46,7 +50,11 @@ def newton(family, x, y, weights=1.0, offset=0.0):
 
 def loss_gradient(family, x, y, coef):
     z = coef[0] + x @ coef[1:]
-    residual = special.softmax(z, axis=1) - np.eye(z.shape[1])[y.astype(int)] if z.ndim == 2 else MEANS[family](z) - y
+    residual = (
+        special.softmax(z, axis=1) - np.eye(z.shape[1])[y.astype(int)]
+        if z.ndim == 2
+        else MEANS[family](z) - y
+    )
     return np.concatenate([residual.mean(axis=0)[None], x.T @ residual / len(y)])
 
 
@@ -54,5 +62,7 @@ def optimality_gap(family, x, y, coef, alpha, l1_ratio, factor=1.0):
     """The largest violation of the elastic net's optimality conditions."""
     gradient, slopes = loss_gradient(family, x, y, coef), coef[1:]
     pull, limit = gradient[1:] + alpha * (1 - l1_ratio) * factor * slopes, alpha * l1_ratio * factor
-    gaps = np.where(slopes == 0, np.maximum(np.abs(pull) - limit, 0), np.abs(pull + limit * np.sign(slopes)))
+    gaps = np.where(
+        slopes == 0, np.maximum(np.abs(pull) - limit, 0), np.abs(pull + limit * np.sign(slopes))
+    )
     return max(gaps.max(), np.abs(gradient[0]).max())

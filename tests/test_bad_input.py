@@ -60,7 +60,10 @@ def spoiled(array, at, value):
         ({"solver": optax.adam(0.1), "learning_rate": 1.0}, "already built"),
         ({"solver": "adam", "patience": 2}, "needs validation"),
         ({"solver": "adam", "validation": (X[:, :2], Y)}, "In validation: X has 2 columns"),
-        ({"solver": "adam", "alpha": 1, "l1_ratio": 1, "penalty_groups": [0, 0, 1, 1]}, "group lasso"),
+        (
+            {"solver": "adam", "alpha": 1, "l1_ratio": 1, "penalty_groups": [0, 0, 1, 1]},
+            "group lasso",
+        ),
         ({"X": "y ~ x", "y": X}, "needs a data frame"),
         ({"X": "y ~ x", "y": FRAME, "offset": "of"}, "'of'"),
     ],

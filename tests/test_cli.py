@@ -42,7 +42,9 @@ class Ran(NamedTuple):
 
     def fails(self, cause):
         assert (self.code, self.out) == (1, "")
-        assert self.err.startswith("Error: ") and self.err.count("\n") == 1 and cause in self.err, self.err
+        assert self.err.startswith("Error: ") and self.err.count("\n") == 1 and cause in self.err, (
+            self.err
+        )
 
 
 @pytest.fixture
@@ -63,9 +65,15 @@ def cli(tmp_path, monkeypatch, capsys):
 @pytest.fixture
 def data(cli):
     rng = np.random.default_rng(0)
-    frame = pd.DataFrame({"x": rng.normal(size=120), "g": rng.choice(list("abc"), 120), "z": rng.normal(size=120)})
-    frame = frame.assign(o=rng.normal(size=120) / 4, site=np.arange(120) // 6, junk=["1", "#DIV/0!", "3"] * 40)
-    frame = frame.assign(y=rng.poisson(np.exp(0.5 + 0.4 * frame.x + frame.o)), y2=rng.poisson(2, 120))
+    frame = pd.DataFrame(
+        {"x": rng.normal(size=120), "g": rng.choice(list("abc"), 120), "z": rng.normal(size=120)}
+    )
+    frame = frame.assign(
+        o=rng.normal(size=120) / 4, site=np.arange(120) // 6, junk=["1", "#DIV/0!", "3"] * 40
+    )
+    frame = frame.assign(
+        y=rng.poisson(np.exp(0.5 + 0.4 * frame.x + frame.o)), y2=rng.poisson(2, 120)
+    )
     frame.to_csv("data.csv", index=False)
     Path("model.toml").write_text(CONFIG)
     return frame
@@ -78,11 +86,15 @@ def rand(cli):
 
 
 def poisson(formula, frame, offset=None, **how):
-    return smf.glm(formula, frame, family=sm.families.Poisson(), offset=offset).fit(tol=1e-12, **how)
+    return smf.glm(formula, frame, family=sm.families.Poisson(), offset=offset).fit(
+        tol=1e-12, **how
+    )
 
 
 def assert_matches(shown, reference):
-    np.testing.assert_allclose(shown["coef"], reference.params[shown["names"]], rtol=1e-5, atol=1e-7)
+    np.testing.assert_allclose(
+        shown["coef"], reference.params[shown["names"]], rtol=1e-5, atol=1e-7
+    )
     np.testing.assert_allclose(shown["std_errors"], reference.bse[shown["names"]], rtol=1e-5)
     assert shown["deviance"] == pytest.approx(reference.deviance)
     assert (shown["n_obs"], shown["converged"]) == (reference.nobs, True)
@@ -93,10 +105,14 @@ def test_the_manual(cli, rand):
     ran = [cli(line.removeprefix("jaxglm ")) for line in lines]
     assert [one.code for one in ran] == [0] * 7, ran
     reference = poisson("mdvis ~ lncoins + disea", rand)
-    np.testing.assert_allclose(pd.read_csv("predictions.csv")["mean"], reference.fittedvalues, rtol=1e-6)
+    np.testing.assert_allclose(
+        pd.read_csv("predictions.csv")["mean"], reference.fittedvalues, rtol=1e-6
+    )
     limits = reference.get_prediction().summary_frame()[["mean", "mean_ci_lower", "mean_ci_upper"]]
     np.testing.assert_allclose(ran[3].frame[["mean", "lower", "upper"]], limits, rtol=1e-6)
-    assert all(text in ran[4].out for text in ("hlthp", "83934.24", "Device: ", "Time: ", "quickstart-001"))
+    assert all(
+        text in ran[4].out for text in ("hlthp", "83934.24", "Device: ", "Time: ", "quickstart-001")
+    )
     for name in ("table.csv", "config.toml"):
         assert Path("runs/config-001", name).read_bytes() == Path("runs/robust", name).read_bytes()
 
@@ -109,7 +125,9 @@ def test_the_manuals_config_equals_the_python_call(cli, rand):
     np.testing.assert_allclose(cli("run sgd.toml --json").json["coef"], fit.coef, rtol=1e-6)
 
 
-@pytest.mark.parametrize(("name", "numbers"), [("quickstart", [1]), ("streamed", [1, 2]), ("all-devices", [1])])
+@pytest.mark.parametrize(
+    ("name", "numbers"), [("quickstart", [1]), ("streamed", [1, 2]), ("all-devices", [1])]
+)
 def test_single_fit_configs(cli, rand, name, numbers):
     reference = poisson("mdvis ~ " + " + ".join(rand.columns[1:]), rand)
     for number in numbers:
@@ -130,19 +148,27 @@ def test_sweep_configs(cli, rand, name, points):
 def test_batch_config(cli, rand):
     assert "3 converged" in cli("run configs/many-responses.toml --out out").out
     predicted = cli("predict out/model.npz configs/data/randhie.csv.gz").frame
-    reference = smf.glm("hlthf ~ lncoins + idp + physlm + disea", rand, family=sm.families.Binomial()).fit()
+    reference = smf.glm(
+        "hlthf ~ lncoins + idp + physlm + disea", rand, family=sm.families.Binomial()
+    ).fit()
     np.testing.assert_allclose(predicted["mean[hlthf]"], reference.fittedvalues, rtol=1e-5)
 
 
 def test_candidates_and_an_offset_per_model(cli, data):
-    shown = cli("""run model.toml --set 'candidates=["z", "o"]' --set 'offset=["o", "z"]' --json""").json
+    shown = cli(
+        """run model.toml --set 'candidates=["z", "o"]' --set 'offset=["o", "z"]' --json"""
+    ).json
     assert shown["models"] == ["z", "o"]
-    assert shown["coef"][0][-1] == pytest.approx(poisson("y ~ x + g + z", data, data.o).params["z"], rel=1e-5)
+    assert shown["coef"][0][-1] == pytest.approx(
+        poisson("y ~ x + g + z", data, data.o).params["z"], rel=1e-5
+    )
 
 
 def test_sweep_with_validation_and_schedules(cli, data):
     rates = "[{schedule = 'constant', value = 1e-9}, {schedule = 'constant', value = 0.05}]"
-    Path("model.toml").write_text(f"{CONFIG}solver = 'adam'\nvalidation = 'data.csv'\ngrid.learning_rate = {rates}")
+    Path("model.toml").write_text(
+        f"{CONFIG}solver = 'adam'\nvalidation = 'data.csv'\ngrid.learning_rate = {rates}"
+    )
     shown = cli("run model.toml --json --out out").json
     assert shown["best_params"] == {"learning_rate": "constant(value=0.05)"}
     assert pd.read_csv("out/table.csv")["learning_rate"][1] == "constant(value=0.05)"
@@ -159,11 +185,15 @@ def test_a_sweep_without_scores_has_no_best(cli, data):
 @pytest.mark.parametrize("how", ["", "--stream"])
 def test_offset_and_clusters(cli, data, how):
     reference = poisson("y ~ x + g", data, data.o)
-    assert_matches(cli(f"{FIT} --offset o --clusters site --errors model --json {how}").json, reference)
+    assert_matches(
+        cli(f"{FIT} --offset o --clusters site --errors model --json {how}").json, reference
+    )
 
 
 def test_reader_options(cli, data):
-    data.assign(x=data.x.where(data.index != 3)).to_csv("data.csv", sep=":", decimal=",", na_rep="?", encoding="utf-16")
+    data.assign(x=data.x.where(data.index != 3)).to_csv(
+        "data.csv", sep=":", decimal=",", na_rep="?", encoding="utf-16"
+    )
     cli(FIT).fails("encoding")
     ran = cli(f"{FIT} --encoding utf-16 --separator : --decimal , --missing ? --json")
     assert_matches(ran.json, poisson("y ~ x + g", data.drop(3)))
@@ -183,7 +213,11 @@ def test_an_aliased_column_is_null(cli, data):
 
 def test_multinomial_labels_may_look_like_numbers(cli, data):
     data.assign(k=data.g.map({"a": "1", "b": "2", "c": "3+"})).to_csv("data.csv", index=False)
-    assert cli("fit data.csv 'k ~ x' --family multinomial --json --out m.npz").json["classes"] == ["1", "2", "3+"]
+    assert cli("fit data.csv 'k ~ x' --family multinomial --json --out m.npz").json["classes"] == [
+        "1",
+        "2",
+        "3+",
+    ]
     assert list(cli("predict m.npz data.csv").frame) == ["mean[1]", "mean[2]", "mean[3+]"]
 
 
@@ -192,7 +226,9 @@ def test_predict_keeps_every_row_in_order(cli, data):
     new = data[["g", "o", "x"]][::-1].assign(x=data.x.where(data.index != 7))
     new.to_parquet("new.parquet")
     expected = np.log(poisson("y ~ x + g", data, data.o).fittedvalues).where(data.index != 7)[::-1]
-    np.testing.assert_allclose(cli("predict m.npz new.parquet --kind link").frame["link"], expected, atol=1e-6)
+    np.testing.assert_allclose(
+        cli("predict m.npz new.parquet --kind link").frame["link"], expected, atol=1e-6
+    )
     plain = cli("predict m.npz new.parquet --offset 0 --interval 0.9").frame
     np.testing.assert_allclose(plain["mean"], np.exp(expected - new.o), rtol=1e-6)
     assert plain.isna().sum().tolist() == [1, 1, 1]
@@ -271,7 +307,9 @@ def test_a_runs_files(cli, data, monkeypatch):
     assert "pip install" in cli("run model.toml --out bare").err
     monkeypatch.setattr(runs, "find_spec", lambda name: True)
     assert cli("run model.toml --out out").code == 0
-    assert {"config.toml", "table.csv", "model.npz", "coefficients.png"} <= {p.name for p in Path("out").iterdir()}
+    assert {"config.toml", "table.csv", "model.npz", "coefficients.png"} <= {
+        p.name for p in Path("out").iterdir()
+    }
     config = tomllib.loads(Path("out/config.toml").read_text(encoding="utf-8"))
     assert config["seed"] == 0 and config["provenance"].keys() >= {"device", "jax", "jaxglm"}
 

@@ -8,14 +8,20 @@ import pytest
 
 from jaxglm.cli import cache
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="owners, modes and locales as POSIX has them")
+pytestmark = pytest.mark.skipif(
+    os.name != "posix", reason="owners, modes and locales as POSIX has them"
+)
 
 
 def jaxglm(folder, *arguments, stdout=subprocess.PIPE, **variables):
-    inherited = {name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"}
+    inherited = {
+        name: value for name, value in os.environ.items() if name != "JAX_COMPILATION_CACHE_DIR"
+    }
     environment = inherited | {"JAXGLM_CACHE": str(folder / "cache")} | variables
     command = [sys.executable, "-m", "jaxglm", *arguments]
-    return subprocess.run(command, cwd=folder, env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True)
+    return subprocess.run(
+        command, cwd=folder, env=environment, stdout=stdout, stderr=subprocess.PIPE, text=True
+    )
 
 
 @pytest.mark.parametrize("command", [[], ["fit"]])
@@ -27,9 +33,13 @@ def test_help_imports_no_library_for_tables_or_plots(tmp_path, command):
 
 
 def test_an_ascii_locale_then_a_closed_pipe_with_the_cache_warm(tmp_path):
-    (tmp_path / "data.csv").write_text("y,town\n1,Bern\n3,Bern\n4,Zürich\n8,Zürich\n", encoding="utf-8")
+    (tmp_path / "data.csv").write_text(
+        "y,town\n1,Bern\n3,Bern\n4,Zürich\n8,Zürich\n", encoding="utf-8"
+    )
     fit = ("fit", "data.csv", "y ~ town")
-    ran = jaxglm(tmp_path, *fit, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0", PYTHONIOENCODING="")
+    ran = jaxglm(
+        tmp_path, *fit, LC_ALL="C", PYTHONUTF8="0", PYTHONCOERCECLOCALE="0", PYTHONIOENCODING=""
+    )
     assert (ran.returncode, ran.stderr) == (0, "") and r"town[T.Z\xfcrich]" in ran.stdout
     entries = set((tmp_path / "cache/compiled").iterdir())
 

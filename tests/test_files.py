@@ -13,7 +13,9 @@ from jaxglm.atomic import atomic_path
 from jaxglm.tables.files import scan, write_table
 
 CLEAN = "y,x,g,b\n1,1234.5,a,true\n0,,é,false\n2,-0.25,a,true\n"
-EXPECTED = pd.DataFrame({"y": [1, 0, 2], "x": [1234.5, np.nan, -0.25], "g": list("aéa"), "b": [True, False, True]})
+EXPECTED = pd.DataFrame(
+    {"y": [1, 0, 2], "x": [1234.5, np.nan, -0.25], "g": list("aéa"), "b": [True, False, True]}
+)
 
 
 @pytest.fixture
@@ -87,13 +89,17 @@ def test_a_stray_cell_among_numbers_is_named(saved, cell):
     assert table.read(text=["x"])["x"].tolist() == ["1.5", "2.5", cell]
 
 
-@pytest.mark.parametrize("cells", [["5 €", "7,5 €"], ["10%", "20%"], ["2.5 kg", "3 kg"], ["no", "no", "no", "1"]])
+@pytest.mark.parametrize(
+    "cells", [["5 €", "7,5 €"], ["10%", "20%"], ["2.5 kg", "3 kg"], ["no", "no", "no", "1"]]
+)
 def test_numbers_never_become_categories_unasked(saved, cells):
     with pytest.raises(ValueError, match="row 1"):
         scan(saved("x;y\n" + "".join(f"{cell};1\n" for cell in cells))).read()
 
 
-@pytest.mark.parametrize("cells", [["18-25", "26-64", "65+"], ["2020_1", "2020_2"], ["yes", "no"], ["A", "B", "1"]])
+@pytest.mark.parametrize(
+    "cells", [["18-25", "26-64", "65+"], ["2020_1", "2020_2"], ["yes", "no"], ["A", "B", "1"]]
+)
 def test_labels_stay_text(saved, cells):
     assert scan(saved("\n".join(["g", *cells]))).read()["g"].tolist() == cells
 
@@ -137,7 +143,12 @@ def test_other_encodings_must_be_named(saved, encoding):
 
 @pytest.mark.parametrize(
     ("line", "cause"),
-    [(b"3", "line 50002 has fewer"), (b"3,a,b", "line 50002 has more"), (b'3,"a', "quote"), (b"3,\xe9", "encoding=")],
+    [
+        (b"3", "line 50002 has fewer"),
+        (b"3,a,b", "line 50002 has more"),
+        (b'3,"a', "quote"),
+        (b"3,\xe9", "encoding="),
+    ],
 )
 def test_a_malformed_line_is_never_dropped(saved, line, cause):
     with pytest.raises(ValueError, match=cause):
@@ -173,7 +184,9 @@ def test_names_are_never_interpreted(saved):
 def test_written_tables_read_back_exactly(tmp_path, name):
     x = np.random.default_rng(0).normal(size=6) * 10.0 ** np.arange(-150, 150, 50)
     x[1:3] = np.nan, -np.inf
-    frame = pd.DataFrame({"x": x, "n": range(6), "g": ['a"b', "c,d", "e\nf", "g\th", None, "é"], "b": x > 0})
+    frame = pd.DataFrame(
+        {"x": x, "n": range(6), "g": ['a"b', "c,d", "e\nf", "g\th", None, "é"], "b": x > 0}
+    )
     write_table(iter([frame[:4], frame[4:4], frame[4:]]), tmp_path / name)
     assert_frame_equal(scan(tmp_path / name).read(), frame, check_exact=True)
 
@@ -186,7 +199,9 @@ def test_a_missing_value_keeps_its_row(tmp_path, saved):
 
 
 def test_text_cannot_run_as_a_formula(tmp_path):
-    frame = pd.DataFrame({"=h": ["=1+1", "@a"], "c": pd.Categorical(["-x", "+y"]), "n": [-1.5, 2.5]})
+    frame = pd.DataFrame(
+        {"=h": ["=1+1", "@a"], "c": pd.Categorical(["-x", "+y"]), "n": [-1.5, 2.5]}
+    )
     write_table(frame, tmp_path / "o.csv")
     assert (tmp_path / "o.csv").read_text() == "'=h,c,n\n'=1+1,'-x,-1.5\n'@a,'+y,2.5\n"
 

@@ -34,7 +34,10 @@ def test_links_match_statsmodels(kind, family, link, reference):
     fit = jg.fit(x, y, family=family, link=link, weights=weights)
     model = sm.GLM(y, with_ones(x), reference, var_weights=weights)
     expected = model.fit(
-        fit.coef * 1.01, tol=1e-14, tol_criterion="params", scale=None if family == "poisson" else "X2"
+        fit.coef * 1.01,
+        tol=1e-14,
+        tol_criterion="params",
+        scale=None if family == "poisson" else "X2",
     )
     assert fit.converged
     assert_allclose(fit.coef, expected.params, rtol=1e-6)
@@ -54,7 +57,10 @@ def test_a_custom_family_gets_what_a_built_in_gets():
 def test_a_custom_family_takes_any_link_and_a_link_may_be_a_function():
     x, y = data("gamma")
     gamma = jg.Family(log_partition=lambda eta: -jnp.log(-eta), start=-1.0, dispersion=None)
-    ours, built_in = jg.fit(x, y, family=gamma, link=jax.nn.softplus), jg.fit(x, y, family="gamma", link="softplus")
+    ours, built_in = (
+        jg.fit(x, y, family=gamma, link=jax.nn.softplus),
+        jg.fit(x, y, family="gamma", link="softplus"),
+    )
     assert_allclose(ours.coef, built_in.coef, rtol=1e-7)
     assert_allclose(ours.deviance, built_in.deviance, rtol=1e-9)
     assert_allclose(ours.std_errors(), built_in.std_errors(), rtol=1e-7)
@@ -82,7 +88,10 @@ def test_a_family_with_no_saturated_model_fits_and_says_so():
     group = np.arange(N) % 2
     y = rng.normal(2 * group, 1 + group)
     fit = jg.fit(group[:, None], y, family=normal)
-    assert_allclose(fit.predict([[0], [1]]), [[y[group == k].mean(), (y[group == k] ** 2).mean()] for k in (0, 1)])
+    assert_allclose(
+        fit.predict([[0], [1]]),
+        [[y[group == k].mean(), (y[group == k] ** 2).mean()] for k in (0, 1)],
+    )
     with pytest.warns(UserWarning, match="saturated"):
         assert np.isnan(fit.deviance)
 
@@ -95,27 +104,48 @@ def test_the_tweedie_power_maximises_the_exact_likelihood():
     def negative_log_likelihood(point):
         power, phi = point
         rate = mean ** (2 - power) / (phi * (2 - power))
-        sizes = stats.gamma(claims * (2 - power) / (power - 1), scale=phi * (power - 1) * mean ** (power - 1))
-        positive = special.logsumexp(stats.poisson(rate).logpmf(claims) + sizes.logpdf(np.where(y > 0, y, 1)), axis=0)
+        sizes = stats.gamma(
+            claims * (2 - power) / (power - 1), scale=phi * (power - 1) * mean ** (power - 1)
+        )
+        positive = special.logsumexp(
+            stats.poisson(rate).logpmf(claims) + sizes.logpdf(np.where(y > 0, y, 1)), axis=0
+        )
         return -np.where(y > 0, positive, -rate).sum()
 
-    best = optimize.minimize(negative_log_likelihood, [1.5, 1], method="Nelder-Mead", options={"xatol": 1e-7})
+    best = optimize.minimize(
+        negative_log_likelihood, [1.5, 1], method="Nelder-Mead", options={"xatol": 1e-7}
+    )
     assert_allclose(fit.family.params["power"], best.x[0], rtol=1e-5)
 
 
 def test_any_array_layout_is_read_and_left_unchanged():
     x, y = data()
     expected, wide = newton("poisson", x, y)[0], np.repeat(x, 2, axis=1)
-    for design in (np.asfortranarray(x), wide[:, ::2], x.tolist(), x.astype(">f8"), pd.DataFrame(x)):
-        assert_allclose(jg.fit(design, y.astype(int)[:, None], family="POISSON").coef, expected, rtol=1e-9)
-    assert_allclose(jg.fit(jnp.asarray(x), jnp.asarray(y), family="poisson").coef, expected, atol=1e-6)
+    for design in (
+        np.asfortranarray(x),
+        wide[:, ::2],
+        x.tolist(),
+        x.astype(">f8"),
+        pd.DataFrame(x),
+    ):
+        assert_allclose(
+            jg.fit(design, y.astype(int)[:, None], family="POISSON").coef, expected, rtol=1e-9
+        )
+    assert_allclose(
+        jg.fit(jnp.asarray(x), jnp.asarray(y), family="poisson").coef, expected, atol=1e-6
+    )
     assert (x == data()[0]).all() and (y == data()[1]).all() and not jax.config.jax_enable_x64
 
 
 def test_two_labels_of_any_type_make_the_later_the_success():
     x, y = data("binomial")
     expected = newton("binomial", x, y)[0]
-    for labels in (y > 0, np.where(y, "yes", "no"), 2 * y - 1, pd.Categorical.from_codes(y.astype(int), ["z", "a"])):
+    for labels in (
+        y > 0,
+        np.where(y, "yes", "no"),
+        2 * y - 1,
+        pd.Categorical.from_codes(y.astype(int), ["z", "a"]),
+    ):
         fit = jg.fit(x, labels, family="bernoulli")
         assert_allclose(fit.coef, expected, rtol=1e-9)
         assert fit.classes[1] == np.asarray(labels)[y.argmax()]
@@ -145,7 +175,10 @@ def test_another_alpha_or_a_nearby_row_count_compiles_nothing():
 
 def test_a_custom_bernoulli_family_needs_only_its_log_partition():
     x, y = data("binomial")
-    fit, built_in = jg.fit(x, y, family=jg.Family(log_partition=jax.nn.softplus)), jg.fit(x, y, family="binomial")
+    fit, built_in = (
+        jg.fit(x, y, family=jg.Family(log_partition=jax.nn.softplus)),
+        jg.fit(x, y, family="binomial"),
+    )
     assert_allclose([*fit.coef, fit.deviance], [*built_in.coef, built_in.deviance], rtol=1e-9)
 
 
@@ -158,6 +191,8 @@ def test_a_parameter_that_trades_off_against_the_coefficients_is_estimated():
         start=-1.0,
     )
     fit = jg.fit(x[:, :0], y, family=family)
-    best = optimize.minimize_scalar(lambda r: -stats.nbinom(r, r / (r + y.mean())).logpmf(y).sum(), (0.5, 3))
+    best = optimize.minimize_scalar(
+        lambda r: -stats.nbinom(r, r / (r + y.mean())).logpmf(y).sum(), (0.5, 3)
+    )
     assert fit.converged
     assert_allclose(fit.family.params["r"], best.x, rtol=1e-5)

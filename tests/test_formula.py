@@ -53,18 +53,24 @@ def dense(encoded):
 
 
 def reloaded(encoder, **options):
-    return FormulaEncoder.from_json(json.loads(json.dumps(encoder.to_json(), allow_nan=False)), **options)
+    return FormulaEncoder.from_json(
+        json.loads(json.dumps(encoder.to_json(), allow_nan=False)), **options
+    )
 
 
 def check_against_formulaic(right, drop_first=True):
-    expected = formulaic.model_matrix(f"y ~ {right}", DATA, ensure_full_rank=drop_first, context={}).rhs
+    expected = formulaic.model_matrix(
+        f"y ~ {right}", DATA, ensure_full_rank=drop_first, context={}
+    ).rhs
     encoder, encoded, y = learn(f"y ~ {right}", DATA, drop_first=drop_first, trust=False)
     assert ["Intercept"] * encoder.intercept + list(encoder.names) == list(expected.columns)
     terms = [str(s.term) for s in expected.model_spec.structure for _ in s.columns]
     assert list(encoder.terms) == terms[encoder.intercept :]
     expected = expected.to_numpy(float)[:, int(encoder.intercept) :]
     np.testing.assert_allclose(dense(encoded), expected, atol=1e-12)
-    np.testing.assert_allclose(dense(reloaded(encoder).encode(DATA[5:7])), expected[5:7], atol=1e-12)
+    np.testing.assert_allclose(
+        dense(reloaded(encoder).encode(DATA[5:7])), expected[5:7], atol=1e-12
+    )
     np.testing.assert_array_equal(y, DATA.y)
 
 
@@ -81,12 +87,55 @@ STATEFUL = [
     "I(center(x) ** 2) + bs(scale(np.log(z)), df=4) + C(center(z) > 0)",
 ]
 STATELESS = [
-    *["1", "x + z", "-1 + x", "g", "0 + g + h", "g * h", "g:h", "g:h - 1", "g + g:h", "g / x", "x:g", "x * g * h"],
-    *["g:h:f", "(g + h + x) ** 2", "C(k)", "C(k) * x", "C(flag) + flag:x", "flag * g", "2:x + 3:g", ".", ". - f + x:g"],
-    *["C(g, Treatment('b'))", "C(g, contr.treatment('c')) * h", "C(f, contr.SAS)", "C(g, levels=['c', 'a', 'b'])"],
-    *["C(g, contr.sum) * h", "0 + C(f, contr.poly) + C(g, Sum)", "C(f, contr.helmert):x", "C(f, contr.diff) * g"],
-    *["C(g, [[1, 0], [0, 2], [-1, -1]])", "C(g, {'u': [1, 0, -1]}) - 1", "np.log(z) + log(z):g + I(x ** 2) + {x / z}"],
-    *["`odd name` * g", "np.log(`odd name`)", "Q('odd name')", "I(x > 0) + I((g == 'a') & (z < 3))", "C(k // 10)"],
+    *[
+        "1",
+        "x + z",
+        "-1 + x",
+        "g",
+        "0 + g + h",
+        "g * h",
+        "g:h",
+        "g:h - 1",
+        "g + g:h",
+        "g / x",
+        "x:g",
+        "x * g * h",
+    ],
+    *[
+        "g:h:f",
+        "(g + h + x) ** 2",
+        "C(k)",
+        "C(k) * x",
+        "C(flag) + flag:x",
+        "flag * g",
+        "2:x + 3:g",
+        ".",
+        ". - f + x:g",
+    ],
+    *[
+        "C(g, Treatment('b'))",
+        "C(g, contr.treatment('c')) * h",
+        "C(f, contr.SAS)",
+        "C(g, levels=['c', 'a', 'b'])",
+    ],
+    *[
+        "C(g, contr.sum) * h",
+        "0 + C(f, contr.poly) + C(g, Sum)",
+        "C(f, contr.helmert):x",
+        "C(f, contr.diff) * g",
+    ],
+    *[
+        "C(g, [[1, 0], [0, 2], [-1, -1]])",
+        "C(g, {'u': [1, 0, -1]}) - 1",
+        "np.log(z) + log(z):g + I(x ** 2) + {x / z}",
+    ],
+    *[
+        "`odd name` * g",
+        "np.log(`odd name`)",
+        "Q('odd name')",
+        "I(x > 0) + I((g == 'a') & (z < 3))",
+        "C(k // 10)",
+    ],
 ]
 
 
@@ -104,7 +153,9 @@ def test_every_level_kept_equals_formulaic(right):
 def test_random_interactions_equal_formulaic(seed):
     rng = np.random.default_rng(seed)
     factors = ["g", "h", "C(k, contr.sum)", "x", "poly(z, 2)"]
-    terms = [":".join(rng.permutation(factors)[: rng.integers(1, 5)]) for _ in range(rng.integers(1, 5))]
+    terms = [
+        ":".join(rng.permutation(factors)[: rng.integers(1, 5)]) for _ in range(rng.integers(1, 5))
+    ]
     check_against_formulaic(" + ".join([str(rng.integers(2)), *terms]))
 
 
@@ -129,15 +180,24 @@ def test_precision_and_copies():
     )
 
 
-@pytest.mark.parametrize("convert", [lambda frame: frame.set_axis([0] * len(frame)), pl.from_pandas])
+@pytest.mark.parametrize(
+    "convert", [lambda frame: frame.set_axis([0] * len(frame)), pl.from_pandas]
+)
 def test_rows_are_dropped_before_anything_is_learned(convert):
     frame = DATA.astype({"y": float, "k": "Int64"})
-    frame.loc[0, "y"], frame.loc[1, "g"], frame.loc[2, "k"], frame.loc[3, "z"] = np.nan, None, None, -1
+    frame.loc[0, "y"], frame.loc[1, "g"], frame.loc[2, "k"], frame.loc[3, "z"] = (
+        np.nan,
+        None,
+        None,
+        -1,
+    )
     frame.loc[[0, 3, 4], ["g", "x"]] = "only in dropped rows", 1e6
     formula = "y ~ g + bs(x, df=4) + center(np.log(z)) + C(k)"
     encoder, encoded, y = learn(formula, convert(frame), usable=np.arange(120) != 4)
     expected = formulaic.model_matrix(formula, DATA[5:]).rhs
-    assert encoded.kept.tolist() == list(range(5, 120)) and encoder.names == tuple(expected.columns[1:])
+    assert encoded.kept.tolist() == list(range(5, 120)) and encoder.names == tuple(
+        expected.columns[1:]
+    )
     np.testing.assert_allclose(dense(encoded), expected.iloc[:, 1:], atol=1e-12)
     np.testing.assert_array_equal(y, DATA.y[5:])
     assert encoder.encode(convert(frame[1:].drop(index=4))).kept.tolist() == list(range(3, 118))
@@ -149,9 +209,15 @@ def test_responses():
     assert learn("~ x", DATA)[2] is None
     assert learn("flag ~ x", DATA)[2].dtype == bool
     assert learn("C(k) ~ x", DATA)[2].classes.tolist() == [2, 10, 33]
-    encoder, _, y = learn("np.log(z) ~ . - g - f - h", DATA, exclude=["time", "odd name"], intercept=False)
+    encoder, _, y = learn(
+        "np.log(z) ~ . - g - f - h", DATA, exclude=["time", "odd name"], intercept=False
+    )
     np.testing.assert_array_equal(y, np.log(DATA.z))
-    assert (encoder.columns, encoder.response_columns, encoder.intercept) == (("y", "x", "k", "flag"), ("z",), False)
+    assert (encoder.columns, encoder.response_columns, encoder.intercept) == (
+        ("y", "x", "k", "flag"),
+        ("z",),
+        False,
+    )
     assert reloaded(encoder).names == encoder.names
     encoder = reloaded(learn("h ~ x", DATA)[0])
     _, y = encoder.encode_labelled(pd.DataFrame({"h": ["hi"], "x": [0]}))
@@ -209,10 +275,20 @@ def test_unusual_names_and_levels():
             "day": pd.to_datetime(["2020-01-02", "2020-01-01", "2020-01-01"]),
         }
     )
-    encoder = reloaded(learn("~ log2(Sepal.Length) + scale(scale) + band + C(day)", frame, trust=False)[0])
-    assert encoder.names[2:] == ("band[T.(2, 10]]", "band[T.(10, 20]]", "C(day)[T.2020-01-02 00:00:00]")
-    np.testing.assert_allclose(dense(encoder.encode(frame)), [[0, -1, 0, 0, 1], [1, 0, 0, 1, 0], [2, 1, 1, 0, 0]])
-    assert referenced_columns("log(y) ~ `a b` * C(g) + bs(x, df=n)", ["x", "u", "g", "a b", "y"]) == [
+    encoder = reloaded(
+        learn("~ log2(Sepal.Length) + scale(scale) + band + C(day)", frame, trust=False)[0]
+    )
+    assert encoder.names[2:] == (
+        "band[T.(2, 10]]",
+        "band[T.(10, 20]]",
+        "C(day)[T.2020-01-02 00:00:00]",
+    )
+    np.testing.assert_allclose(
+        dense(encoder.encode(frame)), [[0, -1, 0, 0, 1], [1, 0, 0, 1, 0], [2, 1, 1, 0, 0]]
+    )
+    assert referenced_columns(
+        "log(y) ~ `a b` * C(g) + bs(x, df=n)", ["x", "u", "g", "a b", "y"]
+    ) == [
         "x",
         "g",
         "a b",
@@ -222,26 +298,55 @@ def test_unusual_names_and_levels():
 
 
 def test_the_callers_variables():
-    context = {"knots": [2.0, 3.0], "twice": lambda x: 2 * x, "C": 1.0, "np": np, "w": np.arange(120.0)}
+    context = {
+        "knots": [2.0, 3.0],
+        "twice": lambda x: 2 * x,
+        "C": 1.0,
+        "np": np,
+        "w": np.arange(120.0),
+    }
     encoder, encoded, _ = learn("y ~ bs(z, knots=knots) + C(g) + np.log(z)", DATA, context=context)
     context["knots"].clear()
     for same in (encoder, reloaded(encoder), pickle.loads(pickle.dumps(encoder))):
         np.testing.assert_array_equal(dense(same.encode(DATA)), dense(encoded))
-    assert dense(learn("y ~ w", DATA, context=context, usable=context["w"] > 117)[1]).tolist() == [[118], [119]]
+    assert dense(learn("y ~ w", DATA, context=context, usable=context["w"] > 117)[1]).tolist() == [
+        [118],
+        [119],
+    ]
     encoder = learn("y ~ twice(x)", DATA, context=context)[0]
     with pytest.raises(ValueError, match="trust=True"):
         reloaded(encoder)
     with pytest.raises(ValueError, match=r"'twice'.*context"):
         reloaded(encoder, trust=True).encode(DATA)
-    np.testing.assert_array_equal(dense(reloaded(encoder, trust=True, context=context).encode(DATA))[:, 0], 2 * DATA.x)
+    np.testing.assert_array_equal(
+        dense(reloaded(encoder, trust=True, context=context).encode(DATA))[:, 0], 2 * DATA.x
+    )
 
 
 @pytest.mark.parametrize(
     "template",
     [
-        *["y ~ {run}", "center({run}) ~ x", "y ~ center({run}) + `~`", "center({run}(x)) ~ x", "y ~ bs(x, df={run})"],
-        *["y ~ I(x.values)", "y ~ np.load(x)", "y ~ I([v for v in x])", "y ~ I((lambda: x)())", "y ~ I(x[0])"],
-        *["y ~ np.log(x, z)", "y ~ log(x, out=z)", "y ~ center(x, _state=1)", "y ~ C(*g)", "y ~ I(f'{{x}}')"],
+        *[
+            "y ~ {run}",
+            "center({run}) ~ x",
+            "y ~ center({run}) + `~`",
+            "center({run}(x)) ~ x",
+            "y ~ bs(x, df={run})",
+        ],
+        *[
+            "y ~ I(x.values)",
+            "y ~ np.load(x)",
+            "y ~ I([v for v in x])",
+            "y ~ I((lambda: x)())",
+            "y ~ I(x[0])",
+        ],
+        *[
+            "y ~ np.log(x, z)",
+            "y ~ log(x, out=z)",
+            "y ~ center(x, _state=1)",
+            "y ~ C(*g)",
+            "y ~ I(f'{{x}}')",
+        ],
         *["y ~ I(x + 9 ** 9 ** 9)", "y ~ I(g == 'a' * 10 ** 12)", "y ~ C(g, contr.mro)"],
     ],
 )
@@ -294,7 +399,13 @@ def little_memory(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "right", [*STATEFUL, "poly(time, 3) + scale(time) + h", "bs(log(x), df=5) + g", "log(center(x) - 1) + C(y)"]
+    "right",
+    [
+        *STATEFUL,
+        "poly(time, 3) + scale(time) + h",
+        "bs(log(x), df=5) + g",
+        "log(center(x) - 1) + C(y)",
+    ],
 )
 def test_batches_equal_memory(right, little_memory):
     frame, formula = awkward(), f"f ~ x + {right}"
@@ -317,7 +428,10 @@ def test_reads_are_few(monkeypatch):
 
 
 def test_processes_agree_though_one_has_no_rows(little_memory):
-    frame, formula = awkward(), "f ~ g * h + bs(x, df=5) + poly(time, 2) + cr(z, df=3, constraints='center')"
+    frame, formula = (
+        awkward(),
+        "f ~ g * h + bs(x, df=5) + poly(time, 2) + cr(z, df=3, constraints='center')",
+    )
     parts = [frame[:0], frame[:30], frame[30:100], frame[100:]]
     barrier, board = threading.Barrier(len(parts), timeout=20), [None] * len(parts)
 
@@ -345,5 +459,7 @@ def test_what_batches_cannot_learn_is_refused_by_name(term):
 
     learn(f"y ~ {term}", DATA, context={"from_first": from_first})
     with pytest.raises(ValueError, match="cannot be learned in batches") as error:
-        FormulaEncoder.learn_batches(f"y ~ {term}", Batches(DATA), context={"from_first": from_first})
+        FormulaEncoder.learn_batches(
+            f"y ~ {term}", Batches(DATA), context={"from_first": from_first}
+        )
     assert term in str(error.value)

@@ -17,7 +17,9 @@ from jaxglm.tables.frames import FrameEncoder, column, is_frame, labels
 
 def dense(encoded):
     blocks = [
-        p.codes[:, None] == np.arange(p.width) if isinstance(p, Coded) else p  # no values without a formula
+        p.codes[:, None] == np.arange(p.width)
+        if isinstance(p, Coded)
+        else p  # no values without a formula
         for p in encoded.pieces
     ]
     return np.hstack(blocks).astype(float)
@@ -60,7 +62,9 @@ def test_names_and_columns(frame, intercept, drop_first, g, size):
     expected = dummies[[name.replace("T.", "").rstrip("]") for name in encoder.names]]
     np.testing.assert_array_equal(dense(encoded), expected)
     loaded = FrameEncoder.from_json(json.loads(json.dumps(encoder.to_json())))
-    np.testing.assert_array_equal(dense(loaded.encode(frame.iloc[:2, ::-1].assign(extra=None))), expected[:2])
+    np.testing.assert_array_equal(
+        dense(loaded.encode(frame.iloc[:2, ::-1].assign(extra=None))), expected[:2]
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
@@ -100,7 +104,10 @@ def test_numbers_however_stored():
         (pl.DataFrame({"flag": [None, True]}), "'flag' has a missing value in row 0"),
         (pd.DataFrame([[1, 2]], columns=["x", "x"]), "2 columns named 'x'"),
         (pd.DataFrame({"when": pd.date_range("2020", periods=2)}), "'when' holds datetime"),
-        (pl.DataFrame({"when": pd.date_range("2020", periods=2).date.tolist()}), "'when' holds date"),
+        (
+            pl.DataFrame({"when": pd.date_range("2020", periods=2).date.tolist()}),
+            "'when' holds date",
+        ),
         (pd.DataFrame({"m": [1, "a"]}), "'m' holds values of mixed"),
         (pd.DataFrame({"x": []}), "no rows"),
     ],
@@ -156,7 +163,11 @@ def test_polars():
         ([True, False, None], [1, 0, -1], [False, True]),
         (pl.Series([10, None, 2]), [1, -1, 0], [2, 10]),
         (pd.Categorical(["a", None, "z"], ["z", "unused", "a"]), [1, -1, 0], ["z", "a"]),
-        (pd.Series(pd.arrays.ArrowExtensionArray(pa.array(["z", "a"]).dictionary_encode())), [0, 1], ["z", "a"]),
+        (
+            pd.Series(pd.arrays.ArrowExtensionArray(pa.array(["z", "a"]).dictionary_encode())),
+            [0, 1],
+            ["z", "a"],
+        ),
     ],
 )
 def test_labels(values, codes, classes):
@@ -168,7 +179,9 @@ def test_labels(values, codes, classes):
 def test_processes_agree_on_levels(frame):
     parts, shares = [frame[:1], frame[1:], frame[:0]], []
     for part in parts[:2]:
-        FrameEncoder.learn(part, gather=lambda share: shares.append(json.loads(json.dumps(share))) or [share])
+        FrameEncoder.learn(
+            part, gather=lambda share: shares.append(json.loads(json.dumps(share))) or [share]
+        )
     whole, encoded = FrameEncoder.learn(frame)
     learned = [FrameEncoder.learn(part, gather=lambda _: [*shares, None]) for part in parts]
     assert all(encoder.names == whole.names for encoder, _ in learned)

@@ -13,7 +13,9 @@ import jaxglm as jg
 def is_separated(x, y):
     """By linear programming: some direction makes no row worse and some row better."""
     signed = with_ones(x) * (2 * y - 1)[:, None]
-    return -optimize.linprog(-signed.sum(axis=0), -signed, np.zeros(len(y)), bounds=(-1, 1)).fun > 1e-7
+    return (
+        -optimize.linprog(-signed.sum(axis=0), -signed, np.zeros(len(y)), bounds=(-1, 1)).fun > 1e-7
+    )
 
 
 @pytest.mark.filterwarnings("ignore::jaxglm.ConvergenceWarning")
@@ -40,7 +42,9 @@ def test_an_all_zero_level_is_named_and_gets_no_errors():
     assert not fit.converged and list(fit.table()) == ["coef"] and "Pr(" not in fit.summary()
     with pytest.raises(ValueError, match="separation"):
         fit.std_errors()
-    assert jg.fit("y ~ x + g", frame.assign(y=y * (frame["g"] != "c")), family="poisson", alpha=1e-9).converged
+    assert jg.fit(
+        "y ~ x + g", frame.assign(y=y * (frame["g"] != "c")), family="poisson", alpha=1e-9
+    ).converged
 
 
 def test_a_response_that_is_all_zero_is_separation():
@@ -62,7 +66,9 @@ def test_a_level_with_a_rate_a_billion_times_lower_is_fitted():
     x, y = data()
     x[:, 0] = np.arange(N) < 5
     x[:, 1:], y = 0 * x[:, 1:], np.where(x[:, 0], 1, (y + 1) * 1e9)
-    assert_allclose(jg.fit(x, y, family="poisson").coef[:2], np.log([y[5:].mean(), 1 / y[5:].mean()]), rtol=1e-7)
+    assert_allclose(
+        jg.fit(x, y, family="poisson").coef[:2], np.log([y[5:].mean(), 1 / y[5:].mean()]), rtol=1e-7
+    )
 
 
 @pytest.mark.parametrize("family", ["gaussian", "poisson", "gamma"])
@@ -77,7 +83,9 @@ def test_a_year_beside_its_powers_keeps_its_digits():
     x, y = data()
     year = np.random.default_rng(0).integers(1990, 2025, N).astype(float)
     fit = jg.fit(np.column_stack([x[:, 0], year, year**2, year**3]), y, family="poisson")
-    coef, errors = newton("poisson", np.column_stack([x[:, 0], *((year - 2007) ** k for k in (1, 2, 3))]), y)
+    coef, errors = newton(
+        "poisson", np.column_stack([x[:, 0], *((year - 2007) ** k for k in (1, 2, 3))]), y
+    )
     assert_allclose(fit.coef[[1, 4]], coef[[1, 4]], rtol=1e-6)
     assert_allclose(fit.std_errors()[[1, 4]], errors[[1, 4]], rtol=1e-6)
 
@@ -87,7 +95,9 @@ def test_float32_tells_a_column_that_it_cannot_resolve_from_one_that_is_aliased(
     x, y = data(seed=seed)
     year = np.random.default_rng(seed).integers(1990, 2025, N).astype(float)
     with pytest.warns(jg.ConvergenceWarning, match="float32"):
-        jg.fit(np.column_stack([x[:, 0], year, year**2, year**3]), y, family="poisson", dtype="float32")
+        jg.fit(
+            np.column_stack([x[:, 0], year, year**2, year**3]), y, family="poisson", dtype="float32"
+        )
     x[:, 3] = x[:, 0] + x[:, 1]
     fit = jg.fit(x, y, family="poisson", dtype="float32")
     assert fit.converged and np.isnan(fit.coef[4])
@@ -115,7 +125,9 @@ def test_an_identity_link_reaches_an_inner_optimum_or_names_the_edge():
         x = rng.random((50, 2))
         y, design = rng.poisson(0.3 + x @ [3, 2]), with_ones(x)
         best = optimize.minimize(
-            lambda b, design=design, y=y: (design @ b - y * np.log(np.maximum(design @ b, 1e-300))).sum(),
+            lambda b, design=design, y=y: (
+                design @ b - y * np.log(np.maximum(design @ b, 1e-300))
+            ).sum(),
             [2.0, 0, 0],
             method="SLSQP",
             constraints=optimize.LinearConstraint(design, 0),
@@ -180,7 +192,10 @@ def test_bounds_that_do_not_bind_leave_an_ordinary_fit(seed):
 
 @pytest.mark.parametrize("kind", ["binomial", "multinomial"])
 def test_float32_does_not_accuse_healthy_fits(kind):
-    assert all(jg.fit(*data(kind, seed=seed), family=kind, dtype="float32").converged for seed in range(100))
+    assert all(
+        jg.fit(*data(kind, seed=seed), family=kind, dtype="float32").converged
+        for seed in range(100)
+    )
 
 
 def test_one_count_among_zeros_is_separation():
@@ -194,9 +209,15 @@ def test_one_count_among_zeros_is_separation():
 def test_a_wide_offset_leaves_no_gaussian_mean_on_the_wrong_side_of_its_link(link, power):
     for seed in range(20):
         (x, _), rng = data(seed=seed), np.random.default_rng(seed)
-        design, offset, coef = with_ones(x), 3 * rng.normal(size=N), np.append(0, rng.normal(size=4) / 2)
+        design, offset, coef = (
+            with_ones(x),
+            3 * rng.normal(size=N),
+            np.append(0, rng.normal(size=4) / 2),
+        )
         coef[0] = 0.7 - (design @ coef + offset).min()
         mean = (design @ coef + offset) ** power
         y = rng.normal(mean, 0.3 * np.median(mean))
-        best = optimize.least_squares(lambda b, d=design, o=offset, y=y: (d @ b + o) ** power - y, coef)
+        best = optimize.least_squares(
+            lambda b, d=design, o=offset, y=y: (d @ b + o) ** power - y, coef
+        )
         assert jg.fit(x, y, link=link, offset=offset).deviance <= 2 * best.cost * (1 + 1e-9)

@@ -23,7 +23,9 @@ LEVELS = 25
 MODELS = {
     "poisson": dict(family="poisson"),
     "poisson-lasso": dict(family="poisson", alpha=0.02, l1_ratio=1.0, standardize=True),
-    "probit-bounds": dict(family="binomial", link="probit", alpha=0.05, standardize=True, bounds=(0, None)),
+    "probit-bounds": dict(
+        family="binomial", link="probit", alpha=0.05, standardize=True, bounds=(0, None)
+    ),
     "multinomial-ridge": dict(family="multinomial", alpha=0.05, standardize=True),
 }
 SEEDS = range(5)
@@ -48,7 +50,9 @@ class Case(NamedTuple):
 
     @property
     def frame(self):
-        return pd.DataFrame({"a": self.x[:, 0], "g": [f"{k:02}" for k in self.level], "b": self.x[:, -1]})
+        return pd.DataFrame(
+            {"a": self.x[:, 0], "g": [f"{k:02}" for k in self.level], "b": self.x[:, -1]}
+        )
 
 
 def make_case(name, seed):
@@ -60,7 +64,12 @@ def make_case(name, seed):
         per_row["offset"] = rng.normal(size=N) / 4
     y = y + (model["family"] == "poisson")  # a level of zeros alone would be separation
     return Case(
-        model, np.column_stack([x[:, 0], level[:, None] == np.arange(1, LEVELS), x[:, 1]]), y, level, per_row, rng
+        model,
+        np.column_stack([x[:, 0], level[:, None] == np.arange(1, LEVELS), x[:, 1]]),
+        y,
+        level,
+        per_row,
+        rng,
     )
 
 
@@ -69,7 +78,9 @@ def cases(*names):
 
     def decorate(test):
         pairs = [(name, seed) for name in names or MODELS for seed in SEEDS]
-        return pytest.mark.parametrize("case", pairs, ids=lambda pair: "{}-{}".format(*pair), indirect=True)(test)
+        return pytest.mark.parametrize(
+            "case", pairs, ids=lambda pair: "{}-{}".format(*pair), indirect=True
+        )(test)
 
     return decorate
 
@@ -83,7 +94,9 @@ def case(request):
 def assert_same(fit, expected, rtol=1e-9):
     assert fit.converged and expected.converged
     assert_allclose(fit.coef, expected.coef, rtol=rtol, atol=1e-12)
-    assert_allclose([fit.deviance, fit.objective], [expected.deviance, expected.objective], rtol=rtol)
+    assert_allclose(
+        [fit.deviance, fit.objective], [expected.deviance, expected.objective], rtol=rtol
+    )
     assert fit.n_obs == expected.n_obs
     if expected.has_std_errors:
         assert_allclose(fit.std_errors(), expected.std_errors(), rtol=rtol)
@@ -138,7 +151,9 @@ def test_dense_sparse_and_coded_columns(case):
     for x in (sparse.csc_matrix(case.x), case.frame):
         fit = case.fit(x)
         assert_same(fit, expected, rtol=1e-8)
-        assert_allclose(fit.predict(x, offset=offset), np.exp(with_ones(case.x) @ expected.coef + offset))
+        assert_allclose(
+            fit.predict(x, offset=offset), np.exp(with_ones(case.x) @ expected.coef + offset)
+        )
 
 
 @cases("poisson-lasso")
@@ -154,7 +169,10 @@ def test_a_sweep_against_each_point_and_fold_alone(case):
             held = folds == fold
             score = case.fit(rows=~held, **point).score(case.x[held], case.y[held], **case.at(held))
             assert_allclose(sweep.scores[k, fold], score, rtol=1e-9)
-    assert sweep.best_index == sweep.scores.mean(axis=1).argmin() and sweep.best_1se.alpha >= sweep.best.alpha
+    assert (
+        sweep.best_index == sweep.scores.mean(axis=1).argmin()
+        and sweep.best_1se.alpha >= sweep.best.alpha
+    )
     assert len(sweep.table()) == 6
 
 
@@ -175,13 +193,17 @@ def test_streamed_against_in_memory(case, tmp_path, monkeypatch):
     frame = case.frame.assign(y=case.y, **case.per_row).sort_values("g")
     frame.to_parquet(tmp_path / "rows.parquet", row_group_size=100)
     named = {key: key for key in case.per_row}
-    streamed = jg.fit("y ~ a + g + b", jg.scan(tmp_path / "rows.parquet"), tol=1e-8, **case.model, **named)
+    streamed = jg.fit(
+        "y ~ a + g + b", jg.scan(tmp_path / "rows.parquet"), tol=1e-8, **case.model, **named
+    )
     assert_same(streamed, case.fit(), rtol=1e-7)
 
 
 def test_fits_in_threads_do_not_disturb_each_other():
     """Each thread fits every model, out of step with the others. Fitting turns x64 on, for its own thread only."""
-    work = [[make_case(name, seed) for name in np.roll(list(MODELS), seed)] * 2 for seed in range(4)]
+    work = [
+        [make_case(name, seed) for name in np.roll(list(MODELS), seed)] * 2 for seed in range(4)
+    ]
     together = Barrier(len(work), timeout=60)
 
     def fit_all(some):

@@ -21,7 +21,10 @@ def test_rows_sorted_by_a_one_hot_group_do_not_stop_the_solver_early(layout):
     group = np.sort(rng.choice(30, 400_000, p=special.softmax(np.linspace(0, 7, 30))))
     x = np.column_stack([rng.normal(size=(len(group), 10)), group[:, None] == np.arange(1, 30)])
     y = rng.poisson(np.exp(x @ rng.normal(size=39) * 0.3))
-    fit, (coef, errors) = jg.fit(np.asarray(x, order=layout), y, family="poisson"), newton("poisson", x, y)
+    fit, (coef, errors) = (
+        jg.fit(np.asarray(x, order=layout), y, family="poisson"),
+        newton("poisson", x, y),
+    )
     assert fit.converged and np.abs((fit.coef - coef) / errors).max() < 1e-3
     assert_allclose(fit.std_errors(), errors, rtol=1e-5)
 
@@ -55,7 +58,9 @@ def test_what_a_sample_cannot_see(tall):
     x[:, 7] = x[:, 1] - 2 * x[:, 3]
     fit = jg.fit(x, y, family="binomial")
     assert np.isnan(fit.coef[8])
-    assert_allclose(np.delete(fit.coef, 8), newton("binomial", np.delete(x, 7, axis=1), y)[0], atol=1e-6)
+    assert_allclose(
+        np.delete(fit.coef, 8), newton("binomial", np.delete(x, 7, axis=1), y)[0], atol=1e-6
+    )
     y[4000] = 1
     with pytest.warns(jg.ConvergenceWarning, match="separation.*'x5'"):
         jg.fit(x, y, family="binomial")
@@ -73,7 +78,9 @@ def test_one_late_hessian_serves_a_wide_fit_and_hides_no_separation():
 
 def test_a_tall_elastic_net_is_optimal(tall):
     fit = jg.fit(*tall, family="binomial", alpha=0.005, l1_ratio=0.8)
-    assert optimality_gap("binomial", *tall, fit.coef, 0.005, 0.8) < 1e-7 and (fit.coef == 0).sum() > 5
+    assert (
+        optimality_gap("binomial", *tall, fit.coef, 0.005, 0.8) < 1e-7 and (fit.coef == 0).sum() > 5
+    )
 
 
 @pytest.mark.parametrize("l1_ratio", [0.0, 1.0])
@@ -105,7 +112,9 @@ def test_a_wide_lasso_path_is_optimal_on_every_column():
 def test_a_wide_sparse_matrix_with_uneven_rows_needs_no_hessian(l1_ratio):
     rng, n, p = np.random.default_rng(0), 9000, 20_000
     rows = np.repeat(np.arange(n), (rng.pareto(1.5, n) * 5).astype(int).clip(0, 3000))
-    x = sparse.csr_array((rng.random(len(rows)), (rows, (p * rng.random(len(rows)) ** 3).astype(int))), (n, p))
+    x = sparse.csr_array(
+        (rng.random(len(rows)), (rows, (p * rng.random(len(rows)) ** 3).astype(int))), (n, p)
+    )
     y = 1.0 * (x @ rng.normal(size=p) + rng.logistic(size=n) > 0)
     fit = jg.fit(x, y, family="binomial", alpha=2e-4, l1_ratio=l1_ratio)
     assert fit.converged and optimality_gap("binomial", x, y, fit.coef, 2e-4, l1_ratio) < 1e-7
@@ -124,9 +133,17 @@ def test_an_all_zero_level_among_very_many_is_still_named():
 
 def test_a_factor_of_many_levels_is_eliminated_and_gives_the_full_hessians_answer():
     rng, n = np.random.default_rng(0), 20_000
-    frame = pd.DataFrame({"firm": rng.integers(700, size=n), "x": rng.normal(size=n), "year": rng.integers(5, size=n)})
+    frame = pd.DataFrame(
+        {
+            "firm": rng.integers(700, size=n),
+            "x": rng.normal(size=n),
+            "year": rng.integers(5, size=n),
+        }
+    )
     frame["y"] = 1 + rng.poisson(np.exp(frame["x"] / 2 + frame["firm"] % 3))
-    design = pd.get_dummies(frame[["x", "firm", "year"]], columns=["firm", "year"], drop_first=True).to_numpy(float)
+    design = pd.get_dummies(
+        frame[["x", "firm", "year"]], columns=["firm", "year"], drop_first=True
+    ).to_numpy(float)
     fit = jg.fit("y ~ x + C(firm) + C(year)", frame, family="poisson", tol=1e-9)
     assert np.abs(loss_gradient("poisson", design, frame["y"].to_numpy(), fit.coef)).max() < 1e-10
     nested = jg.fit("y ~ x + C(firm) + C(year) + I(firm % 2)", frame, family="poisson")
@@ -136,7 +153,11 @@ def test_a_factor_of_many_levels_is_eliminated_and_gives_the_full_hessians_answe
 
 @pytest.mark.parametrize(("noise", "unit"), [(1, 1), (1, 1e-50), (1, 1e50), (1e-3, 1), (1e-7, 1)])
 def test_float32_products_cost_a_large_sweep_no_accuracy(noise, unit):
-    (x, _), rng, alphas = data(n=40_000, p=60), np.random.default_rng(1), noise**2 * np.geomspace(1, 1e-5, 128)
+    (x, _), rng, alphas = (
+        data(n=40_000, p=60),
+        np.random.default_rng(1),
+        noise**2 * np.geomspace(1, 1e-5, 128),
+    )
     y = x @ rng.normal(size=60) + noise * rng.normal(size=len(x))
     centred = x - x.mean(axis=0)
     gram, moments = centred.T @ centred / len(x), centred.T @ y / len(x)

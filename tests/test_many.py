@@ -15,17 +15,25 @@ X = data()[0]
 def test_each_response_equals_its_own_fit_and_a_bad_one_spoils_nothing():
     rng = np.random.default_rng(0)
     offset, weights = rng.normal(size=(N, 600)) / 3, rng.integers(0, 3, (N, 600))
-    counts = rng.poisson(np.exp(X @ rng.normal(size=(4, 600)) * np.geomspace(0.1, 1.5, 600) + offset))
+    counts = rng.poisson(
+        np.exp(X @ rng.normal(size=(4, 600)) * np.geomspace(0.1, 1.5, 600) + offset)
+    )
     counts[:, 7] = 0
-    with pytest.warns(jg.ConvergenceWarning, match=r"1 of 600 models \(numbers 7\).*separation") as caught:
+    with pytest.warns(
+        jg.ConvergenceWarning, match=r"1 of 600 models \(numbers 7\).*separation"
+    ) as caught:
         fits = jg.fit_many(X, counts, family="poisson", offset=offset, weights=weights)
-    assert len(caught) == 1 and fits.status[7] == "separation" and np.isnan(fits.std_errors()[7]).all()
+    assert (
+        len(caught) == 1 and fits.status[7] == "separation" and np.isnan(fits.std_errors()[7]).all()
+    )
     assert fits.converged.sum() == 599 and len(fits.table()) == 600
     for j in (0, 8, 255, 256, 598, 599):
         coef, errors = newton("poisson", X, counts[:, j], weights[:, j], offset[:, j])
         assert_allclose(fits.coef[j], coef, rtol=1e-7)
         assert_allclose(fits.std_errors()[j], errors, rtol=1e-7)
-        assert_allclose(fits.table(term="x1")["p_value"][j], 2 * stats.norm.sf(abs(coef / errors)[2]), rtol=1e-4)
+        assert_allclose(
+            fits.table(term="x1")["p_value"][j], 2 * stats.norm.sf(abs(coef / errors)[2]), rtol=1e-4
+        )
         assert fits[j].n_obs == (weights[:, j] > 0).sum()
 
 
@@ -53,14 +61,20 @@ def test_candidates_are_each_added_to_the_shared_columns():
     base = jg.fit(x[:, :2], y, family="binomial")
     assert fits.names[-1] == "candidate" and np.isnan(fits.coef[2, 3])
     for j in range(2):
-        coef, errors = newton("binomial", np.column_stack([x[:, :2], candidates[:, j] - candidates[0, j]]), y)
+        coef, errors = newton(
+            "binomial", np.column_stack([x[:, :2], candidates[:, j] - candidates[0, j]]), y
+        )
         assert_allclose(fits.coef[j, 1:], coef[1:], rtol=1e-7)
-        assert_allclose(fits.wald_test("candidate")["statistic"][j], (coef / errors)[3] ** 2, rtol=1e-6)
+        assert_allclose(
+            fits.wald_test("candidate")["statistic"][j], (coef / errors)[3] ** 2, rtol=1e-6
+        )
         assert_allclose(jg.anova(base, fits)["statistic"][j], base.deviance - fits.deviance[j])
 
 
 def test_a_formula_drops_the_same_rows_from_every_response():
-    frame = pd.DataFrame({"x": np.where(np.arange(N) == 3, np.nan, X[:, 0]), "a": X[:, 1], "b": X[:, 2]})
+    frame = pd.DataFrame(
+        {"x": np.where(np.arange(N) == 3, np.nan, X[:, 0]), "a": X[:, 1], "b": X[:, 2]}
+    )
     with pytest.warns(UserWarning, match="Dropped 1 of 300"):
         fits = jg.fit_many("~ x", frame, responses=["a", "b"])
     kept = frame.dropna()

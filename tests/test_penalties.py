@@ -17,7 +17,9 @@ def test_elastic_net_with_factors_weights_and_offset_matches_glum(l1_ratio):
     weights, offset = rng.random(N), rng.normal(size=N) / 4
     settings = {"family": "gamma", "alpha": 0.05, "l1_ratio": l1_ratio}
     fit = jg.fit(x, y, penalty_factor=factor, weights=weights, offset=offset, **settings)
-    model = pytest.importorskip("glum").GeneralizedLinearRegressor(P1=factor, P2=factor, gradient_tol=1e-10, **settings)
+    model = pytest.importorskip("glum").GeneralizedLinearRegressor(
+        P1=factor, P2=factor, gradient_tol=1e-10, **settings
+    )
     model.fit(x, y, sample_weight=weights, offset=offset)
     assert_allclose(fit.coef, np.append(model.intercept_, model.coef_), atol=1e-7)
     assert ((fit.coef[1:] == 0) == (model.coef_ == 0)).all()
@@ -52,9 +54,15 @@ def test_bounds_match_bounded_least_squares():
     x, y = data("gaussian")
     lower, upper = np.array([0.2, -np.inf, -1, 0]), np.array([1, -0.3, 1, np.inf])
     fit = jg.fit(x * 3, y, bounds=(lower, upper))
-    expected = optimize.lsq_linear(with_ones(x * 3), y, (np.append(-np.inf, lower), np.append(np.inf, upper)), "bvls")
+    expected = optimize.lsq_linear(
+        with_ones(x * 3), y, (np.append(-np.inf, lower), np.append(np.inf, upper)), "bvls"
+    )
     assert_allclose(fit.coef, expected.x, atol=1e-10)
-    assert ((fit.coef[1:] == lower) | (fit.coef[1:] == upper)).sum() == np.abs(expected.active_mask).sum() > 0
+    assert (
+        ((fit.coef[1:] == lower) | (fit.coef[1:] == upper)).sum()
+        == np.abs(expected.active_mask).sum()
+        > 0
+    )
     with pytest.raises(ValueError, match="bootstrap"):
         fit.std_errors()
 
@@ -62,10 +70,16 @@ def test_bounds_match_bounded_least_squares():
 @pytest.mark.parametrize("alpha", [0.002, 0.03, 0.2])
 def test_a_group_lasso_over_terms_is_optimal(alpha):
     x, y = data()
-    frame = pd.DataFrame({"x": 30 * x[:, 0], "g": np.digitize(x[:, 1], [-1, 0, 1]), "h": np.arange(N) % 3, "y": y})
+    frame = pd.DataFrame(
+        {"x": 30 * x[:, 0], "g": np.digitize(x[:, 1], [-1, 0, 1]), "h": np.arange(N) % 3, "y": y}
+    )
     formula = "y ~ x + C(g) + C(h)"
-    fit = jg.fit(formula, frame, family="poisson", alpha=alpha, l1_ratio=1.0, penalty_groups="terms")
-    design = pd.get_dummies(frame[["x", "g", "h"]], columns=["g", "h"], drop_first=True).to_numpy(float)
+    fit = jg.fit(
+        formula, frame, family="poisson", alpha=alpha, l1_ratio=1.0, penalty_groups="terms"
+    )
+    design = pd.get_dummies(frame[["x", "g", "h"]], columns=["g", "h"], drop_first=True).to_numpy(
+        float
+    )
     gradient = loss_gradient("poisson", design, y, fit.coef)
     for group in ([1], [2, 3, 4], [5, 6]):
         size, limit = np.linalg.norm(fit.coef[group]), alpha * np.sqrt(len(group))

@@ -43,7 +43,16 @@ def lasso():
 
 def train(grid):
     with pytest.warns(jg.ConvergenceWarning, match="diverged"):
-        return jg.sweep(X, y, "poisson", solver="sgd", batch_size=100, epochs=4, validation=(X[:90], y[:90]), grid=grid)
+        return jg.sweep(
+            X,
+            y,
+            "poisson",
+            solver="sgd",
+            batch_size=100,
+            epochs=4,
+            validation=(X[:90], y[:90]),
+            grid=grid,
+        )
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +76,10 @@ def marked(ax, marker):
 
 @pytest.mark.parametrize("exponentiate", [False, True])
 def test_intervals(fit, reference, exponentiate):
-    ax, scale = rendered(fit.plot(level=0.9, exponentiate=exponentiate)), np.exp if exponentiate else np.array
+    ax, scale = (
+        rendered(fit.plot(level=0.9, exponentiate=exponentiate)),
+        np.exp if exponentiate else np.array,
+    )
     assert [label.get_text() for label in ax.get_yticklabels()] == NAMES
     np.testing.assert_allclose(marked(ax, "o")[:, 0], scale(reference.params[1:]), rtol=1e-6)
     limits = np.array(ax.collections[0].get_segments())[..., 0]
@@ -88,26 +100,34 @@ def test_multinomial():
     np.testing.assert_allclose([line.get_xdata() for line in ax.lines[1:]], fit.coef[1:, 1:].T)
     mean = fit.predict(X)
     expected = np.c_[mean.ravel(), (np.eye(3)[np.minimum(y, 2)] - mean).ravel()]
-    np.testing.assert_allclose(rendered(fit.plot("residuals")).collections[0].get_offsets(), expected, atol=1e-9)
+    np.testing.assert_allclose(
+        rendered(fit.plot("residuals")).collections[0].get_offsets(), expected, atol=1e-9
+    )
 
 
 def test_residuals_leave_out_rows_without_weight(fit, reference):
     trend, _, tails = rendered(fit.plot("residuals")).figure.axes
     expected = np.c_[np.log(reference.mu), reference.resid_pearson]
     np.testing.assert_allclose(trend.collections[0].get_offsets(), expected, atol=1e-6)
-    expected = np.c_[stats.norm.ppf((np.arange(280) + 0.5) / 280), np.sort(reference.resid_deviance)]
+    expected = np.c_[
+        stats.norm.ppf((np.arange(280) + 0.5) / 280), np.sort(reference.resid_deviance)
+    ]
     np.testing.assert_allclose(tails.collections[0].get_offsets(), expected, atol=1e-6)
 
 
 def test_a_sample_of_residuals_keeps_the_extremes(fit, reference):
-    drawn = np.sort(fit.plot("residuals", max_points=120).axes[0].collections[0].get_offsets()[:, 1])
+    drawn = np.sort(
+        fit.plot("residuals", max_points=120).axes[0].collections[0].get_offsets()[:, 1]
+    )
     ends = np.r_[:50, -50:0]
     assert len(drawn) == 120
     np.testing.assert_allclose(drawn[ends], np.sort(reference.resid_pearson)[ends], atol=1e-6)
 
 
 def test_history(fit, reference, trained):
-    assert rendered(fit.plot("history")).lines[0].get_ydata()[-1] == pytest.approx(reference.deviance / 560)
+    assert rendered(fit.plot("history")).lines[0].get_ydata()[-1] == pytest.approx(
+        reference.deviance / 560
+    )
     ax = rendered(trained.best.plot("history"))
     assert ax.get_xlabel() == "epoch"
     assert ax.lines[1].get_ydata()[-1] == pytest.approx(trained.best.score(X[:90], y[:90]) / 2)
@@ -118,7 +138,9 @@ def test_path(lasso):
     ax = rendered(lasso.plot("path"))
     assert ax.get_xscale() == "log"
     assert legend(ax)[:4] == [NAMES[1], NAMES[0], NAMES[2], "best"]
-    np.testing.assert_allclose(ax.lines[1].get_xydata(), np.c_[lasso.params["alpha"], lasso.coef[:, 2]][::-1])
+    np.testing.assert_allclose(
+        ax.lines[1].get_xydata(), np.c_[lasso.params["alpha"], lasso.coef[:, 2]][::-1]
+    )
 
 
 def test_cross_validation_curve(lasso):
@@ -143,7 +165,9 @@ def test_two_axes_pool_seeds_and_show_what_diverged(trained):
 
 def test_random_search():
     rates, alphas = np.r_[10 ** rng.uniform(-3, -1, 59), 1e6], 10 ** rng.uniform(-4, 0, 60)
-    sweep = train([{"learning_rate": rate, "alpha": alpha} for rate, alpha in zip(rates, alphas, strict=True)])
+    sweep = train(
+        [{"learning_rate": rate, "alpha": alpha} for rate, alpha in zip(rates, alphas, strict=True)]
+    )
     for ax, values in zip(rendered(sweep.plot()).figure.axes, (rates, alphas), strict=True):
         assert sorted(marked(ax, "o").tolist()) == sorted(np.c_[values, sweep.scores][:59].tolist())
     rendered(sweep.plot("path"))
@@ -194,7 +218,9 @@ def test_html_escapes_names(fit):
         return (y - mean) ** 2
 
     loss.__name__ = "<script>"
-    sweep = jg.sweep(X, y, "poisson", l1_ratio=1, grid={"alpha": np.geomspace(1, 1e-3, 12)}, cv=4, metric=loss)
+    sweep = jg.sweep(
+        X, y, "poisson", l1_ratio=1, grid={"alpha": np.geomspace(1, 1e-3, 12)}, cv=4, metric=loss
+    )
     assert plots.kinds(fits) == []
     for result in (fit, fit.summary(), fits, sweep):
         assert "<script>" not in result._repr_html_()
@@ -204,5 +230,6 @@ def test_html_escapes_names(fit):
 def test_a_missing_extra_says_how_to_install_it():
     code = "import sys; sys.modules['matplotlib'] = None; import jaxglm.plots"
     assert (
-        'pip install ".[plot]"' in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
+        'pip install ".[plot]"'
+        in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
     )

@@ -24,14 +24,18 @@ from jaxglm.inputs import streaming
 from jaxglm.objective.devices import Devices
 
 X, Y = data(n=1001)
-FRAME = pd.DataFrame({"a": X[:, 0], "b": X[:, 1], "y": Y, "g": np.array(list("dcba"))[np.arange(1001) * 4 // 1001]})
+FRAME = pd.DataFrame(
+    {"a": X[:, 0], "b": X[:, 1], "y": Y, "g": np.array(list("dcba"))[np.arange(1001) * 4 // 1001]}
+)
 FRAME = FRAME.assign(o=X[:, 2] / 5, site=np.arange(1001) % 50, fold=np.arange(1001) % 2)
 MODEL = {"family": "poisson", "offset": "o"}
 FORMULA, ADAM = "y ~ bs(a, df=4) + b + g", {"solver": "adam", "batch_size": 100, "epochs": 4}
 
 
 ON_CPU = jax.default_backend() == "cpu"
-on_three_cpus = pytest.mark.skipif(not ON_CPU, reason="it needs the three devices that a CPU is set to pose as")
+on_three_cpus = pytest.mark.skipif(
+    not ON_CPU, reason="it needs the three devices that a CPU is set to pose as"
+)
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +54,19 @@ def test_rows_divided_among_devices(single):
 
 @on_three_cpus
 def test_minibatches_do_not_depend_on_the_number_of_devices():
-    one, three = (jg.fit(FORMULA, FRAME, devices=count, validation=FRAME[:99], **ADAM, **MODEL) for count in (1, 3))
+    one, three = (
+        jg.fit(FORMULA, FRAME, devices=count, validation=FRAME[:99], **ADAM, **MODEL)
+        for count in (1, 3)
+    )
     assert_allclose(three.coef, one.coef, atol=1e-10)
     assert_allclose(three.history["validation"], one.history["validation"])
 
 
 def test_an_array_that_is_already_sharded_stays_where_it_is():
     x, y = data(n=30_000)
-    sharded = jax.device_put(x.astype(np.float32), NamedSharding(Mesh(jax.devices(), "rows"), PartitionSpec("rows")))
+    sharded = jax.device_put(
+        x.astype(np.float32), NamedSharding(Mesh(jax.devices(), "rows"), PartitionSpec("rows"))
+    )
     fit = jg.fit(sharded, y, family="poisson")
     pieces = fit._record.training.problem.source.pieces
     addresses = [piece.rows.design.parts[0].values.unsafe_buffer_pointer() for piece in pieces]
@@ -72,7 +81,9 @@ def test_a_batch_is_divided_among_devices():
     sweep = jg.sweep(X, Y, family="poisson", grid={"alpha": [0, 0.1, 1]}, cv=2, devices=2)
     assert_allclose(fits.coef, [newton("poisson", X, y)[0] for y in responses.T], rtol=1e-8)
     assert_allclose(fits.std_errors()[4], newton("poisson", X, Y % 3)[1], rtol=1e-8)
-    assert_allclose(sweep.scores, jg.sweep(X, Y, family="poisson", grid={"alpha": [0, 0.1, 1]}, cv=2).scores)
+    assert_allclose(
+        sweep.scores, jg.sweep(X, Y, family="poisson", grid={"alpha": [0, 0.1, 1]}, cv=2).scores
+    )
 
 
 @pytest.fixture(scope="module")
@@ -91,13 +102,17 @@ def test_files_give_the_fit_errors_and_predictions_of_memory(files, single, tmp_
     assert_allclose(fit.std_errors(), single.std_errors(), rtol=1e-7)
     assert_allclose([fit.null_deviance, fit.aic], [single.null_deviance, single.aic])
     fit.predict(jg.scan(files), out=tmp_path / "out.parquet")
-    assert_allclose(pd.read_parquet(tmp_path / "out.parquet")["mean"], single.predict(FRAME), rtol=1e-7)
+    assert_allclose(
+        pd.read_parquet(tmp_path / "out.parquet")["mean"], single.predict(FRAME), rtol=1e-7
+    )
 
 
 def test_sweeps_and_minibatches_over_files(files, single):
     settings = {"grid": {"alpha": [0.01, 1]}, "cv": "fold"} | MODEL
     assert_allclose(
-        jg.sweep(FORMULA, jg.scan(files), **settings).scores, jg.sweep(FORMULA, FRAME, **settings).scores, rtol=1e-6
+        jg.sweep(FORMULA, jg.scan(files), **settings).scores,
+        jg.sweep(FORMULA, FRAME, **settings).scores,
+        rtol=1e-6,
     )
     trained = jg.fit(FORMULA, jg.scan(files), **ADAM | {"epochs": 12}, **MODEL)
     assert single.deviance < trained.deviance < 1.01 * single.deviance
@@ -124,7 +139,9 @@ def test_a_large_memory_map_is_streamed(tmp_path):
 
 def test_an_accelerator_without_float64_or_room_gets_float32_and_a_stream():
     x = X + np.array([1.7e9, 0, 0, 0])
-    with mock.patch.multiple(Devices, on_cpu=False, has_float64=False, free_bytes=lambda self: 30_000):
+    with mock.patch.multiple(
+        Devices, on_cpu=False, has_float64=False, free_bytes=lambda self: 30_000
+    ):
         fit = jg.fit(x, Y, family="poisson")
     source = fit._record.training.problem.source
     assert (type(source).__name__, source.layout.dtype) == ("Stream", np.float32)
@@ -139,7 +156,9 @@ def test_a_large_array_reaches_an_accelerator_whole_in_chunks(rows):
 
 def launch(code, *args):
     prelude = f"import sys; sys.path.insert(0, {str(Path(__file__).parent)!r})\n"
-    return subprocess.Popen([sys.executable, "-c", prelude + code, *map(str, args)], stdout=subprocess.PIPE, text=True)
+    return subprocess.Popen(
+        [sys.executable, "-c", prelude + code, *map(str, args)], stdout=subprocess.PIPE, text=True
+    )
 
 
 HOST = """
@@ -170,9 +189,13 @@ def test_two_processes_with_their_own_rows_get_one_fit(files, single):
     finally:
         for host in hosts:
             host.kill()
-    assert answers[0][0] == answers[1][0] and all("outside the support" in error for _, error in answers)
+    assert answers[0][0] == answers[1][0] and all(
+        "outside the support" in error for _, error in answers
+    )
     trained = jg.fit(FORMULA, FRAME, **ADAM, **MODEL).coef
-    assert_allclose(answers[0][0], [single.coef, single.std_errors(), trained, single.coef], rtol=1e-6)
+    assert_allclose(
+        answers[0][0], [single.coef, single.std_errors(), trained, single.coef], rtol=1e-6
+    )
 
 
 def long_run(kind, checkpoint=None, **changes):
@@ -180,15 +203,20 @@ def long_run(kind, checkpoint=None, **changes):
         settings = {"solver": "adam", "learning_rate": 0.01, "batch_size": 8, "epochs": 2000}
         return jg.fit(X, Y, family="poisson", checkpoint=checkpoint, **settings | changes)
     settings = {"grid": {"alpha": np.geomspace(1, 1e-3, 64)}, "cv": 5}
-    return jg.sweep(*data(n=5000, p=60), family="poisson", checkpoint=checkpoint, **settings | changes)
+    return jg.sweep(
+        *data(n=5000, p=60), family="poisson", checkpoint=checkpoint, **settings | changes
+    )
 
 
 @pytest.mark.parametrize(("kind", "stop"), [("training", signal.SIGINT), ("sweep", signal.SIGKILL)])
 def test_a_killed_run_resumes_to_the_same_result(kind, stop, tmp_path):
-    child = launch("from test_scaling import *; long_run(*sys.argv[1:]); print('finished')", kind, tmp_path)
+    child = launch(
+        "from test_scaling import *; long_run(*sys.argv[1:]); print('finished')", kind, tmp_path
+    )
     try:
         while (
-            len(list(tmp_path.glob("[a-z]*.npz"))) < (4 if kind == "sweep" and ON_CPU else 2) and child.poll() is None
+            len(list(tmp_path.glob("[a-z]*.npz"))) < (4 if kind == "sweep" and ON_CPU else 2)
+            and child.poll() is None
         ):
             time.sleep(0.002)
         child.send_signal(stop)

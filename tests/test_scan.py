@@ -25,7 +25,9 @@ def save(frame, path):
 @pytest.fixture(params=["csv", "parquet"])
 def shards(request, tmp_path):
     """Three files sorted by label, where only the last shows that x is fractional and year can be missing."""
-    frame = pd.DataFrame({"id": range(1000), "x": 1.0, "year": pd.array([2020] * 1000), "g": list("ab") * 500})
+    frame = pd.DataFrame(
+        {"id": range(1000), "x": 1.0, "year": pd.array([2020] * 1000), "g": list("ab") * 500}
+    )
     frame["label"] = np.repeat([0, 1, 2], [500, 300, 200])
     frame.loc[999, ["x", "year"]] = 0.5, pd.NA
     for label, part in frame.groupby("label"):
@@ -44,7 +46,9 @@ def test_batches_are_in_order_with_the_same_dtypes(shards):
 
 
 def test_shuffled_batches_mix_the_files(shards, monkeypatch):
-    monkeypatch.setattr("jaxglm.tables.files.scanning._BATCH_BYTES", 64 * 100)  # so that no buffer holds a whole file
+    monkeypatch.setattr(
+        "jaxglm.tables.files.scanning._BATCH_BYTES", 64 * 100
+    )  # so that no buffer holds a whole file
     frame, table = shards
     first, again, other = (list(table.batches(rows=100, seed=seed)) for seed in (0, 0, 1))
     for batch in first:
@@ -90,12 +94,18 @@ def test_files_that_disagree_are_named(tmp_path):
 
 def test_parquet_types(tmp_path):
     level = pd.Categorical(["high", "low", None], ["low", "high"])
-    frame = pd.DataFrame({"level": level, "small": np.int8([1, 2, 3]), "single": np.float32([0.5, 1, 2])})
+    frame = pd.DataFrame(
+        {"level": level, "small": np.int8([1, 2, 3]), "single": np.float32([0.5, 1, 2])}
+    )
     frame["price"], frame["flag"] = [decimal.Decimal("1.5")] * 3, pd.array([True, None, False])
-    frame.assign(nested=[[1]] * 3).set_axis([5, 1, 3]).to_parquet(tmp_path / "t.parquet", row_group_size=1)
+    frame.assign(nested=[[1]] * 3).set_axis([5, 1, 3]).to_parquet(
+        tmp_path / "t.parquet", row_group_size=1
+    )
     table = scan(tmp_path / "t.parquet")
     assert table.columns == [*frame, "nested"]
-    assert_frame_equal(table.read(list(frame)), frame.astype({"small": int, "single": float, "price": float}))
+    assert_frame_equal(
+        table.read(list(frame)), frame.astype({"small": int, "single": float, "price": float})
+    )
     with pytest.raises(ValueError, match="'nested'"):
         table.read()
 
@@ -109,7 +119,12 @@ def test_bad_requests(tmp_path):
             scan(tmp_path / name)
     with pytest.raises(ValueError, match="only local files"):
         scan((tmp_path / "a.csv").as_uri())
-    for options in {"decimal": ",", "thousands": ","}, {"encoding": "utf-9"}, {"separator": "::"}, {"skip": -1}:
+    for options in (
+        {"decimal": ",", "thousands": ","},
+        {"encoding": "utf-9"},
+        {"separator": "::"},
+        {"skip": -1},
+    ):
         with pytest.raises(ValueError, match=next(iter(options))):
             scan(tmp_path, **options)
 

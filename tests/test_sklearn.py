@@ -16,7 +16,10 @@ from sklearn.metrics import r2_score
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from sklearn.utils.estimator_checks import check_dataframe_column_names_consistency, parametrize_with_checks
+from sklearn.utils.estimator_checks import (
+    check_dataframe_column_names_consistency,
+    parametrize_with_checks,
+)
 
 from jaxglm.sklearn import GLMClassifier, GLMClassifierCV, GLMRegressor, GLMRegressorCV
 
@@ -32,8 +35,12 @@ def close(actual, expected, tolerance=1e-6):
     np.testing.assert_allclose(actual, expected, atol=tolerance, strict=True)
 
 
-@pytest.mark.filterwarnings("ignore::jaxglm.ConvergenceWarning")  # much of the checks' data is separable
-@parametrize_with_checks([GLMRegressor(), GLMClassifier(), GLMRegressorCV(**SHORT), GLMClassifierCV(**SHORT)])
+@pytest.mark.filterwarnings(
+    "ignore::jaxglm.ConvergenceWarning"
+)  # much of the checks' data is separable
+@parametrize_with_checks(
+    [GLMRegressor(), GLMClassifier(), GLMRegressorCV(**SHORT), GLMClassifierCV(**SHORT)]
+)
 def test_contract(estimator, check):
     check(estimator)
 
@@ -42,20 +49,28 @@ def test_feature_names():
     check_dataframe_column_names_consistency("GLMRegressor", GLMRegressor())
 
 
-@pytest.mark.parametrize(("container", "intercept"), [(np.asarray, True), (sparse.csc_matrix, False)])
+@pytest.mark.parametrize(
+    ("container", "intercept"), [(np.asarray, True), (sparse.csc_matrix, False)]
+)
 def test_poisson_ridge(container, intercept):
     settings = dict(alpha=0.1, fit_intercept=intercept)
     ours = GLMRegressor(family="poisson", **settings).fit(container(X), counts, weights)
-    theirs = linear_model.PoissonRegressor(solver="newton-cholesky", tol=1e-12, **settings).fit(X, counts, weights)
+    theirs = linear_model.PoissonRegressor(solver="newton-cholesky", tol=1e-12, **settings).fit(
+        X, counts, weights
+    )
     close(ours.coef_, theirs.coef_)
     close(ours.intercept_, theirs.intercept_)
     close(ours.predict(container(X)), theirs.predict(X))
 
 
-@pytest.mark.parametrize("y", [labels, labels == "a", 1 + (labels == "a")], ids=["three", "boolean", "one-two"])
+@pytest.mark.parametrize(
+    "y", [labels, labels == "a", 1 + (labels == "a")], ids=["three", "boolean", "one-two"]
+)
 def test_logistic_ridge(y):
     ours = GLMClassifier(alpha=0.05).fit(X, y, weights)
-    theirs = linear_model.LogisticRegression(C=20 / weights.sum(), solver="newton-cg", tol=1e-12).fit(X, y, weights)
+    theirs = linear_model.LogisticRegression(
+        C=20 / weights.sum(), solver="newton-cg", tol=1e-12
+    ).fit(X, y, weights)
     close(ours.coef_, theirs.coef_)
     close(ours.intercept_, theirs.intercept_)
     for method in ("predict_proba", "predict_log_proba", "decision_function"):
@@ -84,15 +99,22 @@ def test_offsets_are_routed_through_a_pipeline_and_a_search():
         model = GLMRegressor(family="poisson").set_fit_request(offset=True)
         model.set_score_request(offset=True).set_predict_request(offset=True)
         pipeline = make_pipeline(StandardScaler(), model)
-        search = GridSearchCV(pipeline, {"glmregressor__alpha": [0, 100]}, cv=2).fit(X, counts, offset=offset)
+        search = GridSearchCV(pipeline, {"glmregressor__alpha": [0, 100]}, cv=2).fit(
+            X, counts, offset=offset
+        )
         predicted = search.best_estimator_.predict(X, offset=offset)
 
     def reference(train, test):
         design = sm.add_constant(X)
-        fitted = sm.GLM(counts[train], design[train], sm.families.Poisson(), offset=offset[train]).fit(tol=1e-12)
+        fitted = sm.GLM(
+            counts[train], design[train], sm.families.Poisson(), offset=offset[train]
+        ).fit(tol=1e-12)
         return fitted.predict(design[test], offset=offset[test])
 
-    close(search.best_score_, np.mean([r2_score(counts[b], reference(a, b)) for a, b in KFold(2).split(X)]))
+    close(
+        search.best_score_,
+        np.mean([r2_score(counts[b], reference(a, b)) for a, b in KFold(2).split(X)]),
+    )
     close(predicted, reference(slice(None), slice(None)))
 
 
@@ -107,7 +129,10 @@ def test_cross_validation_matches_elastic_net():
     close(ours.coef_, theirs.coef_)
     mean = ours.scores_.mean(axis=1)
     limit = mean.min() + ours.scores_[mean.argmin()].std(ddof=1) / 3**0.5
-    assert clone(ours).set_params(rule="1se").fit(X, noisy, groups=groups).alpha_ == ours.alphas_[mean <= limit].max()
+    assert (
+        clone(ours).set_params(rule="1se").fit(X, noisy, groups=groups).alpha_
+        == ours.alphas_[mean <= limit].max()
+    )
 
 
 @pytest.mark.parametrize(

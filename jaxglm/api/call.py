@@ -21,10 +21,20 @@ def options_for(x: Any, keywords: dict[str, Any]) -> Options:
     return Options.of(keywords)
 
 
-def record_of(problem: Problem, intake: Intake, asked: Points, points: Points, results: Arrays, *given: Any) -> Record:
+def record_of(
+    problem: Problem, intake: Intake, asked: Points, points: Points, results: Arrays, *given: Any
+) -> Record:
     """The record of finished fits, which from here on rely on nothing that the user could change unnoticed."""
     frame = next(filter(is_frame, given), None)
-    snapshot = None if frame is None else frame.clone() if hasattr(frame, "clone") else frame.copy(deep=False)
-    record = Record.of(problem, points, results, intake.table, snapshot, unknown_parameters(problem, asked))
+    snapshot = (
+        None
+        if frame is None
+        else frame.clone()
+        if hasattr(frame, "clone")
+        else frame.copy(deep=False)
+    )
+    record = Record.of(
+        problem, points, results, intake.table, snapshot, unknown_parameters(problem, asked)
+    )
     problem.seal(points)
     return record

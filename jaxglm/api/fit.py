@@ -34,7 +34,9 @@ def fit(X: Any, y: Any = None, family: Any = "gaussian", **keywords: Any) -> Fit
     """
     options = options_for(X, {"family": family, **keywords})
     if options.validation is not None and not options.trains:
-        raise ValueError("validation follows the epochs of an optax solver. To score this fit, use fit.score(X, y).")
+        raise ValueError(
+            "validation follows the epochs of an optax solver. To score this fit, use fit.score(X, y)."
+        )
     with jax.enable_x64(True):
         intake = read(X, y, options)
         problem, asked = prepare(intake, options), Points.of(options)
@@ -46,7 +48,12 @@ def fit(X: Any, y: Any = None, family: Any = "gaussian", **keywords: Any) -> Fit
 
 
 def load(
-    path: Any, *, family: Any = None, link: Any = None, trust: bool = False, context: Mapping[str, Any] | None = None
+    path: Any,
+    *,
+    family: Any = None,
+    link: Any = None,
+    trust: bool = False,
+    context: Mapping[str, Any] | None = None,
 ) -> Fit | Fits | Sweep:
     """Open what `save` wrote. A custom family or link is passed again.
 
@@ -56,5 +63,16 @@ def load(
     kind, record, arrays, extra = storage.read(path, family, link, trust, context)
     if kind != "Sweep":
         return Fit(record) if kind == "Fit" else Fits(record)
-    grid = {key.removeprefix("grid."): values for key, values in arrays.items() if key.startswith("grid.")}
-    return Sweep(record, grid, arrays.get("scores"), arrays.get("fold_status"), extra["metric"], extra["refit"])
+    grid = {
+        key.removeprefix("grid."): values
+        for key, values in arrays.items()
+        if key.startswith("grid.")
+    }
+    return Sweep(
+        record,
+        grid,
+        arrays.get("scores"),
+        arrays.get("fold_status"),
+        extra["metric"],
+        extra["refit"],
+    )

@@ -24,7 +24,13 @@ from jaxglm.tables.frames import is_frame
 
 
 def fit_many(
-    X: Any, Y: Any = None, family: Any = "gaussian", *, responses: Any = None, candidates: Any = None, **keywords: Any
+    X: Any,
+    Y: Any = None,
+    family: Any = "gaussian",
+    *,
+    responses: Any = None,
+    candidates: Any = None,
+    **keywords: Any,
 ) -> Fits:
     """Fit m independent models that share X. It takes what `fit` takes.
 
@@ -38,13 +44,22 @@ def fit_many(
     if not isinstance(X, str) and responses is None and (candidates is None or np.ndim(Y) == 2):
         responses, Y = Y, None
     if responses is None and candidates is None:
-        raise ValueError("fit_many needs many of something: responses (the columns of Y), or candidates.")
+        raise ValueError(
+            "fit_many needs many of something: responses (the columns of Y), or candidates."
+        )
     wide = {
-        key: value for key, value in options.per_row.items() if key in ("weights", "offset") and np.ndim(value) == 2
+        key: value
+        for key, value in options.per_row.items()
+        if key in ("weights", "offset") and np.ndim(value) == 2
     }
-    own: dict[str, Any] = {key: value for key, value in (("y", responses), ("column", candidates)) if value is not None}
+    own: dict[str, Any] = {
+        key: value for key, value in (("y", responses), ("column", candidates)) if value is not None
+    }
     reserved = [name for value in own.values() if _names_columns(value, frame) for name in value]
-    own = {key: frame[list(value)] if _names_columns(value, frame) else value for key, value in own.items()}
+    own = {
+        key: frame[list(value)] if _names_columns(value, frame) else value
+        for key, value in own.items()
+    }
     labels = [np.array(list(map(str, value.columns))) for value in own.values() if is_frame(value)]
     unset: dict[str, Any] = dict.fromkeys(wide)
     shared = replace(options, **unset)
@@ -58,7 +73,9 @@ def fit_many(
         intake.schema = replace(intake.schema, given=tuple(options.per_row))
         problem = prepare(intake, shared, batch=True, own_column="column" in own)
         if problem.likelihood.shape and "offset" in own:
-            raise ValueError("With a vector natural parameter, the models of fit_many share one offset of shape (n,).")
+            raise ValueError(
+                "With a vector natural parameter, the models of fit_many share one offset of shape (n,)."
+            )
         problem.members = _members(own, table, options)
         if "weights" in own:
             problem.n_obs = _observations(own["weights"], table)
@@ -73,14 +90,22 @@ def fit_many(
 
 
 def _observations(weights: Any, table: Table) -> np.ndarray:
-    counts = np.asarray(table.data.columns.get("repeats", np.ones(len(weights), int)) @ (weights > 0))
+    counts = np.asarray(
+        table.data.columns.get("repeats", np.ones(len(weights), int)) @ (weights > 0)
+    )
     if not counts.all():
-        raise ValueError(f"All weights are zero in column {counts.argmin()}, so there is nothing to fit.")
+        raise ValueError(
+            f"All weights are zero in column {counts.argmin()}, so there is nothing to fit."
+        )
     return counts
 
 
 def _names_columns(value: Any, frame: Any) -> bool:
-    return is_frame(frame) and isinstance(value, list | tuple) and all(isinstance(name, str) for name in value)
+    return (
+        is_frame(frame)
+        and isinstance(value, list | tuple)
+        and all(isinstance(name, str) for name in value)
+    )
 
 
 def _checked(own: dict[str, Any], table: Table, family: Family) -> tuple[dict[str, Any], int]:
@@ -90,7 +115,9 @@ def _checked(own: dict[str, Any], table: Table, family: Family) -> tuple[dict[st
         title = titles.get(key, key)
         array = value.tocsr() if arrays.is_sparse(value) else arrays.as_numbers(value, title)
         if array.ndim != 2 or not array.shape[1]:
-            raise ValueError(f"{title} must be (rows, models), with at least one model, but has shape {array.shape}.")
+            raise ValueError(
+                f"{title} must be (rows, models), with at least one model, but has shape {array.shape}."
+            )
         arrays.check_length(array.shape[0], title, table.n_given)
         array = array if table.kept is None else array[table.kept]
         array = array.toarray() if arrays.is_sparse(array) else array
@@ -99,25 +126,39 @@ def _checked(own: dict[str, Any], table: Table, family: Family) -> tuple[dict[st
         len(counts := {titles.get(key, key): array.shape[1] for key, array in checked.items()})
         and len(set(counts.values())) > 1
     ):
-        raise ValueError(f"These must all have a column for each model, but their numbers of columns differ: {counts}.")
+        raise ValueError(
+            f"These must all have a column for each model, but their numbers of columns differ: {counts}."
+        )
     for key, array in checked.items():
         if key == "y":
             if family.name == "multinomial":
-                raise ValueError("Many responses must be numbers. For several sets of labels, call fit on each.")
-            loosest = {name: np.min(value) for name, value in family.params.items() if value is not None}
+                raise ValueError(
+                    "Many responses must be numbers. For several sets of labels, call fit on each."
+                )
+            loosest = {
+                name: np.min(value) for name, value in family.params.items() if value is not None
+            }
             weights = checked.get("weights", table.data.columns.get("weights"))
-            check_response(array, family.with_params(**loosest), weights, table.kept, "Y", scalar=True)
+            check_response(
+                array, family.with_params(**loosest), weights, table.kept, "Y", scalar=True
+            )
         else:
-            (arrays.check_weights if key == "weights" else arrays.finite_range)(array, titles.get(key, key), table.kept)
+            (arrays.check_weights if key == "weights" else arrays.finite_range)(
+                array, titles.get(key, key), table.kept
+            )
     return checked, next(iter(counts.values()))
 
 
 def _per_model(family: Family, count: int) -> tuple[Family, dict[str, np.ndarray]]:
     """The family with one value for each parameter, and the parameters that have a value per model."""
-    params = {name: np.asarray(value, float) for name, value in family.params.items() if np.ndim(value)}
+    params = {
+        name: np.asarray(value, float) for name, value in family.params.items() if np.ndim(value)
+    }
     for name, values in params.items():
         if values.shape != (count,):
-            raise ValueError(f"{name} must be one number or one per model, ({count},), but has shape {values.shape}.")
+            raise ValueError(
+                f"{name} must be one number or one per model, ({count},), but has shape {values.shape}."
+            )
     return family.with_params(**{name: values[0] for name, values in params.items()}), params
 
 
@@ -129,9 +170,14 @@ def _members(own: dict[str, Any], table: Table, options: Options) -> Members:
 
     def columns(members: np.ndarray) -> dict[str, Any]:
         run = members[-1] - members[0] == len(members) - 1 and (np.diff(members) == 1).all()
-        chosen = {key: array[:, slice(members[0], members[-1] + 1) if run else members].T for key, array in own.items()}
+        chosen = {
+            key: array[:, slice(members[0], members[-1] + 1) if run else members].T
+            for key, array in own.items()
+        }
         if basis is not None:
-            chosen["column"] = (chosen["column"] - basis.center[members, None]) / basis.scale[members, None]
+            chosen["column"] = (chosen["column"] - basis.center[members, None]) / basis.scale[
+                members, None
+            ]
         if "weights" in chosen and repeats is not None:
             chosen["weights"] = chosen["weights"] * repeats
         return chosen

@@ -50,7 +50,10 @@ class Solution:
             raise ValueError(f'kind must be "mean" or "link", not {kind!r}.')
         if self.status.ndim:
             return jax.vmap(lambda solution: solution.predict(X, kind, offset))(self)
-        z = jnp.matmul(jnp.asarray(X), self.coef[self.intercept :], precision="highest") + self.intercept * self.coef[0]
+        z = (
+            jnp.matmul(jnp.asarray(X), self.coef[self.intercept :], precision="highest")
+            + self.intercept * self.coef[0]
+        )
         z = z if offset is None else (z.T + jnp.asarray(offset).T).T
         return z if kind == "link" else jax.vmap(self.likelihood.mean)(z)
 
@@ -80,30 +83,57 @@ def solve(
     Derivatives with respect to the data, the penalty and the family's parameters come from the implicit function
     theorem, with the observed Hessian on the active set.
     """
-    X, y, family = jnp.asarray(X), jnp.asarray(y) if isinstance(y, jax.Array) else np.asarray(y), as_family(family)
+    X, y, family = (
+        jnp.asarray(X),
+        jnp.asarray(y) if isinstance(y, jax.Array) else np.asarray(y),
+        as_family(family),
+    )
     if solver not in ("auto", "newton"):
-        raise ValueError(f"solve uses Newton's method, whose optimum can be differentiated. For {solver!r}, use fit.")
+        raise ValueError(
+            f"solve uses Newton's method, whose optimum can be differentiated. For {solver!r}, use fit."
+        )
     if X.ndim != 2 or not X.shape[0] or y.shape[:1] != X.shape[:1]:
-        raise ValueError(f"X must be (rows, columns) and y must have as many rows, not shapes {X.shape} and {y.shape}.")
+        raise ValueError(
+            f"X must be (rows, columns) and y must have as many rows, not shapes {X.shape} and {y.shape}."
+        )
     if missing := [name for name, value in family.params.items() if value is None]:
-        raise ValueError(f"solve does not estimate {missing[0]}: give the family a value for it, or use fit.")
+        raise ValueError(
+            f"solve does not estimate {missing[0]}: give the family a value for it, or use fit."
+        )
     if family.name == "multinomial" and family.parts.statistic is None:
         if isinstance(y, jax.core.Tracer):
-            raise ValueError("The number of classes cannot be read from a traced y. Use Multinomial(n_classes=...).")
+            raise ValueError(
+                "The number of classes cannot be read from a traced y. Use Multinomial(n_classes=...)."
+            )
         family = Multinomial(int(np.max(np.asarray(y))) + 1)
-    dtype = jnp.result_type(X.dtype, jnp.float32) if jnp.issubdtype(X.dtype, jnp.floating) else jnp.result_type(float)
-    likelihood = jax.tree.map(lambda value: jnp.asarray(value, dtype), as_likelihood(family, link, y.shape[1:]))
+    dtype = (
+        jnp.result_type(X.dtype, jnp.float32)
+        if jnp.issubdtype(X.dtype, jnp.floating)
+        else jnp.result_type(float)
+    )
+    likelihood = jax.tree.map(
+        lambda value: jnp.asarray(value, dtype), as_likelihood(family, link, y.shape[1:])
+    )
     columns = {"y": jnp.asarray(y, dtype)}
     for name, values in {"weights": weights, "offset": offset}.items():
         if values is not None:
-            columns[name] = jnp.asarray(values, dtype) if np.ndim(values) else jnp.full(len(X), values, dtype)
-            if columns[name].shape not in ((len(X),), (len(X), *likelihood.shape * (name == "offset"))):
-                raise ValueError(f"{name} has shape {columns[name].shape}, but X has {len(X)} rows.")
+            columns[name] = (
+                jnp.asarray(values, dtype) if np.ndim(values) else jnp.full(len(X), values, dtype)
+            )
+            if columns[name].shape not in (
+                (len(X),),
+                (len(X), *likelihood.shape * (name == "offset")),
+            ):
+                raise ValueError(
+                    f"{name} has shape {columns[name].shape}, but X has {len(X)} rows."
+                )
     names = [f"x{k}" for k in range(X.shape[1])]
     terms = penalty_terms(penalty_factor, bounds, penalty_groups, names, names, intercept, jnp)
     size = len(terms.factor) * math.prod(likelihood.shape)
     if start is not None and np.shape(start) != (len(terms.factor), *likelihood.shape):
-        raise ValueError(f"start must have the shape of coef, intercept first, not {np.shape(start)}.")
+        raise ValueError(
+            f"start must have the shape of coef, intercept first, not {np.shape(start)}."
+        )
     if np.ndim(alpha) or np.ndim(l1_ratio):
         raise ValueError(
             "alpha and l1_ratio must be scalars. Use vmap for several, or penalty_factor for one per column."
@@ -133,7 +163,9 @@ def _possible(likelihood: Likelihood, columns: dict[str, Array]) -> Array:
     if family.parts.support is None:
         return (weights > -1e-3).all()
     inside = family.call(family.parts.support, y) | family.call(family.parts.support, y + 1e-3)
-    return (weights > -1e-3).all() & ((inside | family.call(family.parts.support, y - 1e-3)).T | (weights == 0)).all()
+    return (weights > -1e-3).all() & (
+        (inside | family.call(family.parts.support, y - 1e-3)).T | (weights == 0)
+    ).all()
 
 
 @functools.partial(jax.jit, static_argnums=(9, 10, 11, 12))
@@ -157,11 +189,24 @@ def _solve(
     typical = X
     if weights is not None:
         counted = jnp.cumsum(weights > 0)
-        typical = X[jnp.searchsorted(counted, jnp.arange(TYPICAL_ROWS) / TYPICAL_ROWS * counted[-1], side="right")]
+        typical = X[
+            jnp.searchsorted(
+                counted, jnp.arange(TYPICAL_ROWS) / TYPICAL_ROWS * counted[-1], side="right"
+            )
+        ]
     center, scale = lax.stop_gradient(Basis.of(typical, intercept))
-    basis = Basis(jnp.pad(center, (intercept, 0)), jnp.pad(scale, (intercept, 0), constant_values=1))
+    basis = Basis(
+        jnp.pad(center, (intercept, 0)), jnp.pad(scale, (intercept, 0), constant_values=1)
+    )
     design = Design((Dense(X, center, 1 / scale, len(X)),) if X.shape[1] else (), None, intercept)
-    rows = Rows(design, columns, None, len(X), X.dtype, CACHE_BYTES if jax.default_backend() == "cpu" else 2**28)
+    rows = Rows(
+        design,
+        columns,
+        None,
+        len(X),
+        X.dtype,
+        CACHE_BYTES if jax.default_backend() == "cpu" else 2**28,
+    )
     objective = Objective(rows, Lanes(Common(likelihood), {}, -1, {}))
 
     weight = 1 / basis.scale
@@ -173,7 +218,14 @@ def _solve(
 
     fixed_rows, fixed_lane, *rest = jax.tree.map(
         lax.stop_gradient,
-        (rows, objective.lane, basis.from_user(start.reshape(-1, classes)).ravel(), penalty, tol, max_iter),
+        (
+            rows,
+            objective.lane,
+            basis.from_user(start.reshape(-1, classes)).ravel(),
+            penalty,
+            tol,
+            max_iter,
+        ),
     )
     found = compiled.minimise(Objective(fixed_rows, fixed_lane), *rest)
     coef = compiled.differentiable(objective, penalty, found["coef"], found["aliased"])
@@ -187,4 +239,6 @@ def _solve(
         user = identify(user, found["flat"], penalty.unpenalised.reshape(user.shape), *bounds)
     possible = (alpha >= 0) & (l1_ratio >= 0) & (l1_ratio <= 1) & _possible(likelihood, columns)
     status = jnp.where(possible, found["status"], Status.INVALID_START.code)
-    return Solution(user.reshape(-1, *likelihood.shape), status, found["n_iter"], value, likelihood, intercept)
+    return Solution(
+        user.reshape(-1, *likelihood.shape), status, found["n_iter"], value, likelihood, intercept
+    )

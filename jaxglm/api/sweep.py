@@ -61,21 +61,38 @@ def sweep(
     with jax.enable_x64(True):
         intake = read(X, y, options, reserved=[cv] if isinstance(cv, str) else [])
         problem = prepare(intake, options, batch=True)
-        n_folds, identity = (0, None) if cv is None else _add_folds(problem, intake, cv, X if is_frame(X) else y)
-        asked, scored = _points(problem, params, len(places)), cv is not None or options.validation is not None
+        n_folds, identity = (
+            (0, None) if cv is None else _add_folds(problem, intake, cv, X if is_frame(X) else y)
+        )
+        asked, scored = (
+            _points(problem, params, len(places)),
+            cv is not None or options.validation is not None,
+        )
         varies = asked.params or unknown_parameters(problem, asked)
-        metric = metrics.check_metric(metric or ("nll" if varies else "deviance"), problem.likelihood)
-        with running(problem, intake, verb="sweep", grid=(params, places), cv=identity, refit=refit):
+        metric = metrics.check_metric(
+            metric or ("nll" if varies else "deviance"), problem.likelihood
+        )
+        with running(
+            problem, intake, verb="sweep", grid=(params, places), cv=identity, refit=refit
+        ):
             if not np.isnan(places).all():
                 params["alpha"] = automatic_alphas(problem, asked, places)
                 asked = asked._replace(alpha=params["alpha"])
             if "l1_ratio" in params and not asked.alpha.any():
-                raise ValueError("The grid's l1_ratio is used by nothing, because alpha is 0. Set alpha too.")
+                raise ValueError(
+                    "The grid's l1_ratio is used by nothing, because alpha is 0. Set alpha too."
+                )
             # The lanes are every point on all the rows, and then every point on each fold.
             copies = np.arange(-1 if refit else 0, n_folds)
-            lanes = asked.take(np.tile(np.arange(asked.size), len(copies)))._replace(fold=np.repeat(copies, asked.size))
+            lanes = asked.take(np.tile(np.arange(asked.size), len(copies)))._replace(
+                fold=np.repeat(copies, asked.size)
+            )
             points, results = fit_points(problem, lanes, dispersion=scored and metric == "nll")
-            scores = _scores(problem, points, results, metric).reshape(-1, asked.size).T if scored else None
+            scores = (
+                _scores(problem, points, results, metric).reshape(-1, asked.size).T
+                if scored
+                else None
+            )
         record = record_of(problem, intake, asked, points, results, X, y)
     warn_of_trouble(record, results)
     fold_status = results["status"][lanes.fold >= 0].reshape(-1, asked.size).T if n_folds else None
@@ -86,7 +103,10 @@ def sweep(
 
 def _mean_of_folds(record: Record, n_folds: int) -> Record:
     first = record.take(slice(len(record) // n_folds))
-    means = {key: np.mean(np.split(record.values[key], n_folds), axis=0) for key in ("coef", "deviance", "objective")}
+    means = {
+        key: np.mean(np.split(record.values[key], n_folds), axis=0)
+        for key in ("coef", "deviance", "objective")
+    }
     return replace(first, values=first.values | means, training=None)
 
 
@@ -115,12 +135,18 @@ def _add_folds(problem: Problem, intake: Intake, cv: Any, frame: Any) -> tuple[i
             problem.source = source.having("folds", lambda data: identity[data.columns["row"]])
         else:
             problem.source, *rest = (
-                one.having("folds", identity) for one in (source, *problem.replicas) if isinstance(one, Memory)
+                one.having("folds", identity)
+                for one in (source, *problem.replicas)
+                if isinstance(one, Memory)
             )
             problem.replicas = tuple(rest)
-    for weights, what in zip(folds.weights(problem.source, count), ("training", "held-out"), strict=True):
+    for weights, what in zip(
+        folds.weights(problem.source, count), ("training", "held-out"), strict=True
+    ):
         if len(empty := np.flatnonzero(weights == 0)):
-            raise ValueError(f"Fold {empty[0]} of cv has no {what} rows with weight. Use fewer folds, or other labels.")
+            raise ValueError(
+                f"Fold {empty[0]} of cv has no {what} rows with weight. Use fewer folds, or other labels."
+            )
     return count, identity
 
 
@@ -133,12 +159,17 @@ def _add_computed_folds(problem: Problem, intake: Intake, cv: Any) -> int:
     elif folds.is_count(cv):
         count = cv
     else:
-        raise TypeError("With jaxglm.scan, cv must be a number of folds or name a column of fold labels.")
+        raise TypeError(
+            "With jaxglm.scan, cv must be a number of folds or name a column of fold labels."
+        )
 
     def compute(data: Data) -> np.ndarray:
         if isinstance(cv, str):
             return numbers[data.columns["folds"]]
-        return folds.hashed(data.columns.get("clusters", data.columns.get("row", np.arange(data.matrix.n_rows))), count)
+        return folds.hashed(
+            data.columns.get("clusters", data.columns.get("row", np.arange(data.matrix.n_rows))),
+            count,
+        )
 
     if isinstance(source, Stream):
         problem.source = source.having("folds", compute)
@@ -147,7 +178,9 @@ def _add_computed_folds(problem: Problem, intake: Intake, cv: Any) -> int:
     return count
 
 
-def _scores(problem: Problem, points: Points, results: Arrays, metric: metrics.Metric) -> np.ndarray:
+def _scores(
+    problem: Problem, points: Points, results: Arrays, metric: metrics.Metric
+) -> np.ndarray:
     """Of each lane that has a fold, on that fold; without folds, of each lane on the validation rows."""
     source, role = problem.validation, TRAINING
     if (held := points.fold >= 0).any():
@@ -157,12 +190,18 @@ def _scores(problem: Problem, points: Points, results: Arrays, metric: metrics.M
 
     def score(index: np.ndarray, metric: metrics.Metric = metric) -> Arrays:
         task = problem.task(points.take(index), source)
-        return {"scores": metrics.score(task, results["coef"][index], dispersion[index], metric, role)}
+        return {
+            "scores": metrics.score(task, results["coef"][index], dispersion[index], metric, role)
+        }
 
     by_row = not isinstance(metric, str) or metric == "auc"
-    width = problem.width(points.size, 4 * problem.size + by_row * problem.source.n_rows * problem.classes, 64)
+    width = problem.width(
+        points.size, 4 * problem.size + by_row * problem.source.n_rows * problem.classes, 64
+    )
     scores = problem.in_groups(score, points.size, width)["scores"]
     if metric == "deviance" and np.isnan(scores).all():
         # The family has no finite saturated term. Leaving it out shifts all of a fold's scores alike.
-        scores = 2 * problem.in_groups(lambda index: score(index, "loss"), points.size, width)["scores"]
+        scores = (
+            2 * problem.in_groups(lambda index: score(index, "loss"), points.size, width)["scores"]
+        )
     return np.where(np.isnan(scores) | (results["status"] == Status.DIVERGED.code), np.inf, scores)

@@ -11,31 +11,52 @@ from typer import Argument, Option
 from jaxglm.cli.console import plain_failures
 from jaxglm.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
 
 
 def _column(purpose: str) -> Any:
     return Option(metavar="COLUMN", help=purpose)
 
 
-Data = Annotated[str, Argument(metavar="DATA", help="A CSV, TSV or Parquet file, a folder, or a quoted glob.")]
+Data = Annotated[
+    str, Argument(metavar="DATA", help="A CSV, TSV or Parquet file, a folder, or a quoted glob.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object instead of the tables.")]
 Trust = Annotated[bool, Option("--trust", help="Let the formula run any Python code.")]
-Errors = Annotated[str | None, Option(metavar="KIND", help="Standard errors: model, HC0 to HC3, or cluster.")]
+Errors = Annotated[
+    str | None, Option(metavar="KIND", help="Standard errors: model, HC0 to HC3, or cluster.")
+]
 Changes = Annotated[
     list[str] | None,
-    Option("--set", metavar="KEY=VALUE", help="Set any config key, such as max_iter=200. May be repeated."),
+    Option(
+        "--set",
+        metavar="KEY=VALUE",
+        help="Set any config key, such as max_iter=200. May be repeated.",
+    ),
 ]
 _READER_OPTIONS = {
-    "decimal": Annotated[str | None, Option(metavar="MARK", help="The decimal mark, where 1,234 is ambiguous.")],
+    "decimal": Annotated[
+        str | None, Option(metavar="MARK", help="The decimal mark, where 1,234 is ambiguous.")
+    ],
     "thousands": Annotated[str | None, Option(metavar="MARK", help="The thousands mark.")],
-    "encoding": Annotated[str | None, Option(metavar="NAME", help="The text encoding, if not UTF-8.")],
+    "encoding": Annotated[
+        str | None, Option(metavar="NAME", help="The text encoding, if not UTF-8.")
+    ],
     "separator": Annotated[
-        str | None, Option(metavar="CHAR", help="The separator, if not tab, semicolon, comma or bar.")
+        str | None,
+        Option(metavar="CHAR", help="The separator, if not tab, semicolon, comma or bar."),
     ],
     "skip": Annotated[int | None, Option(metavar="N", help="The number of rows above the header.")],
     "missing": Annotated[
-        list[str] | None, Option(metavar="TEXT", help="A cell that means missing, instead of NA etc. May be repeated.")
+        list[str] | None,
+        Option(
+            metavar="TEXT", help="A cell that means missing, instead of NA etc. May be repeated."
+        ),
     ],
 }
 
@@ -59,7 +80,9 @@ def _version(asked: bool) -> None:
 
 @app.callback()
 def _jaxglm(
-    version: Annotated[bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")] = False,
+    version: Annotated[
+        bool, Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
 ) -> None:
     """Fit generalised linear models to table files, on CPU, GPU or TPU."""
 
@@ -67,9 +90,13 @@ def _jaxglm(
 @app.command()
 @plain_failures()
 def run(
-    config: Annotated[Path, Argument(metavar="CONFIG", help="A TOML file with data, formula and any fit keywords.")],
+    config: Annotated[
+        Path,
+        Argument(metavar="CONFIG", help="A TOML file with data, formula and any fit keywords."),
+    ],
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="A new or empty folder. By default, a numbered one in ./runs.")
+        Path | None,
+        Option(metavar="DIR", help="A new or empty folder. By default, a numbered one in ./runs."),
     ] = None,
     changes: Changes = None,
     json: Json = False,
@@ -97,7 +124,9 @@ def run(
 def fit(
     context: typer.Context,
     data: Data,
-    formula: Annotated[str, Argument(metavar="FORMULA", help='The model, such as "y ~ x + log(z) + C(g)".')],
+    formula: Annotated[
+        str, Argument(metavar="FORMULA", help='The model, such as "y ~ x + log(z) + C(g)".')
+    ],
     family: Annotated[
         str,
         Option(
@@ -106,7 +135,9 @@ def fit(
             "quasibinomial or multinomial.",
         ),
     ] = "gaussian",
-    theta: Annotated[float | None, Option(help="The negative binomial's theta. Estimated if left out.")] = None,
+    theta: Annotated[
+        float | None, Option(help="The negative binomial's theta. Estimated if left out.")
+    ] = None,
     power: Annotated[float | None, Option(help="The Tweedie power. Estimated if left out.")] = None,
     link: Annotated[
         str | None,
@@ -115,17 +146,29 @@ def fit(
             help="identity, log, logit, probit, cloglog, cauchit, inverse, inverse_squared, sqrt or softplus.",
         ),
     ] = None,
-    weights: Annotated[str | None, _column("Prior weights; for a binomial proportion, the trials.")] = None,
+    weights: Annotated[
+        str | None, _column("Prior weights; for a binomial proportion, the trials.")
+    ] = None,
     freq_weights: Annotated[str | None, _column("How often each row occurs.")] = None,
-    offset: Annotated[str | None, _column("Added to the linear predictor, such as a log exposure.")] = None,
-    clusters: Annotated[str | None, _column("Labels of correlated rows, for cluster errors.")] = None,
+    offset: Annotated[
+        str | None, _column("Added to the linear predictor, such as a log exposure.")
+    ] = None,
+    clusters: Annotated[
+        str | None, _column("Labels of correlated rows, for cluster errors.")
+    ] = None,
     alpha: Annotated[float, Option(help="The strength of the penalty.")] = 0.0,
     l1_ratio: Annotated[float, Option(help="From 0 (ridge) to 1 (lasso).")] = 0.0,
-    standardize: Annotated[bool, Option("--standardize", help="Penalise as if columns had unit variance.")] = False,
+    standardize: Annotated[
+        bool, Option("--standardize", help="Penalise as if columns had unit variance.")
+    ] = False,
     errors: Errors = None,
-    stream: Annotated[bool, Option("--stream", help="Reread the files on each pass, to fit beyond memory.")] = False,
+    stream: Annotated[
+        bool, Option("--stream", help="Reread the files on each pass, to fit beyond memory.")
+    ] = False,
     changes: Changes = None,
-    out: Annotated[Path | None, Option(metavar="FILE", help="Save the model, as in model.npz.")] = None,
+    out: Annotated[
+        Path | None, Option(metavar="FILE", help="Save the model, as in model.npz.")
+    ] = None,
     json: Json = False,
     trust: Trust = False,
     **reader: Any,
@@ -152,19 +195,36 @@ def fit(
 @plain_failures()
 @_reads_files
 def predict(
-    model: Annotated[Path, Argument(metavar="MODEL", help="A saved fit, batch or sweep (its best fit is used).")],
+    model: Annotated[
+        Path, Argument(metavar="MODEL", help="A saved fit, batch or sweep (its best fit is used).")
+    ],
     data: Data,
     out: Annotated[
-        Path | None, Option(metavar="FILE", help="A .csv, .tsv or .parquet file. By default, CSV on standard output.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="A .csv, .tsv or .parquet file. By default, CSV on standard output.",
+        ),
     ] = None,
-    kind: Annotated[str, Option(metavar="mean|link", help="The mean, or the linear predictor.")] = "mean",
+    kind: Annotated[
+        str, Option(metavar="mean|link", help="The mean, or the linear predictor.")
+    ] = "mean",
     interval: Annotated[
-        float | None, Option(metavar="LEVEL", help="Add confidence limits for the mean, at a level such as 0.95.")
+        float | None,
+        Option(
+            metavar="LEVEL", help="Add confidence limits for the mean, at a level such as 0.95."
+        ),
     ] = None,
     errors: Errors = None,
-    offset: Annotated[str | None, _column("A column or a number. By default, the column used in fitting.")] = None,
+    offset: Annotated[
+        str | None, _column("A column or a number. By default, the column used in fitting.")
+    ] = None,
     unseen: Annotated[
-        str, Option(metavar="error|reference", help="Refuse a new level, or score it as the reference level.")
+        str,
+        Option(
+            metavar="error|reference",
+            help="Refuse a new level, or score it as the reference level.",
+        ),
     ] = "error",
     trust: Trust = False,
     **reader: Any,

@@ -19,13 +19,26 @@ FAMILY = ("theta", "power")
 SWEEP = ("grid", "cv", "metric", "refit")
 BATCH = ("responses", "candidates")
 READER = ("decimal", "thousands", "encoding", "separator", "skip", "missing")
-KEYS = ("data", "formula", *FIT, *FAMILY, *SWEEP, *BATCH, *READER, "solver_args", "errors", "stream")
+KEYS = (
+    "data",
+    "formula",
+    *FIT,
+    *FAMILY,
+    *SWEEP,
+    *BATCH,
+    *READER,
+    "solver_args",
+    "errors",
+    "stream",
+)
 PROVENANCE = "provenance"  # what a run records about itself; ignored when that config is run again
 
 _TEXT, _NAMES, _FLAG = "text in quotes", "a list of column names", "true or false"
 _PATHS = "a path or a list of paths"
 _TYPES: dict[str, tuple[Any, str]] = {
-    **dict.fromkeys(("formula", "family", "link", "solver", "errors", "metric", "checkpoint"), (str, _TEXT)),
+    **dict.fromkeys(
+        ("formula", "family", "link", "solver", "errors", "metric", "checkpoint"), (str, _TEXT)
+    ),
     **dict.fromkeys(("decimal", "thousands", "encoding", "separator"), (str, _TEXT)),
     **dict.fromkeys(("data", "validation"), (str | list, _PATHS)),
     **dict.fromkeys(BATCH, (list, _NAMES)),
@@ -67,13 +80,17 @@ def _check(key: str, value: Any) -> None:
     _check_key(key)
     kind, rule = _TYPES.get(key, (object, ""))
     of_text = rule in (_NAMES, _PATHS) and isinstance(value, list)
-    if not isinstance(value, kind) or (of_text and not (value and all(isinstance(item, str) for item in value))):
+    if not isinstance(value, kind) or (
+        of_text and not (value and all(isinstance(item, str) for item in value))
+    ):
         raise ValueError(f"{key} must be {rule}, not {value!r}.")
 
 
 def _check_key(key: str) -> None:
     if key in PYTHON_ONLY:
-        raise ValueError(f"A config cannot set {key}. To let its formula run any code, pass --trust.")
+        raise ValueError(
+            f"A config cannot set {key}. To let its formula run any code, pass --trust."
+        )
     if key not in KEYS:
         raise unknown("config key", key, KEYS)
 
@@ -104,11 +121,17 @@ def resolve(config: Config, changes: list[str]) -> Config:
         config = _changed(config, change)
     for key, example in {"data": "visits.csv", "formula": "y ~ x + g"}.items():
         if key not in config:
-            raise ValueError(f'The config has no {key}. Add a line such as {key} = "{example}" above any [table].')
+            raise ValueError(
+                f'The config has no {key}. Add a line such as {key} = "{example}" above any [table].'
+            )
     if "grid" not in config and (idle := [key for key in SWEEP if key in config]):
-        raise ValueError(f"{idle[0]} belongs to a sweep, so it needs a grid, such as grid.alpha = [0.01, 0.1].")
+        raise ValueError(
+            f"{idle[0]} belongs to a sweep, so it needs a grid, such as grid.alpha = [0.01, 0.1]."
+        )
     many = [key for key in BATCH if key in config]
     if many and (others := [key for key in ("grid", "stream", "validation") if config.get(key)]):
-        raise ValueError(f"{many[0]} makes a batch of models, which cannot be combined with {others[0]}.")
+        raise ValueError(
+            f"{many[0]} makes a batch of models, which cannot be combined with {others[0]}."
+        )
     complete = {key: getattr(Options, key) for key in FIT} | config
     return {key: complete[key] for key in KEYS if complete.get(key) is not None}

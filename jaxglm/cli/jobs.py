@@ -49,7 +49,9 @@ class Job:
     def _named(self, *keys: str) -> list[str]:
         """The columns that these keys name."""
         values = (self.config.get(key) for key in keys)
-        items = (item for value in values for item in (value if isinstance(value, list) else [value]))
+        items = (
+            item for value in values for item in (value if isinstance(value, list) else [value])
+        )
         return [item for item in items if isinstance(item, str)]
 
     def _frame(self) -> Any:
@@ -57,7 +59,10 @@ class Job:
         labels = [*syntax.text_columns(formula.text), *self._named("clusters", "cv")]
         if self._keywords["family"].name == "multinomial" and formula.response:
             labels += formula.columns([formula.response])
-        used = [*syntax.referenced_columns(formula.text, header), *self._named(*PER_ROW, *BATCH, "cv")]
+        used = [
+            *syntax.referenced_columns(formula.text, header),
+            *self._named(*PER_ROW, *BATCH, "cv"),
+        ]
         return self._scan.read(used or header[:1], text=labels)
 
     def run(self) -> Outcome:
@@ -67,7 +72,9 @@ class Job:
         if self._named(*BATCH):
             verb = jaxglm.fit_many
             for key in ("weights", "offset"):
-                if isinstance(config.get(key), list) and self._named(key):  # a column for each model
+                if isinstance(config.get(key), list) and self._named(
+                    key
+                ):  # a column for each model
                     keywords[key] = rows[config[key]]
         result = verb(config["formula"], rows, **keywords)
         return Outcome(result, config.get("errors"), time.perf_counter() - started)

@@ -34,7 +34,9 @@ class Schedule:
         name = str(schedule).removesuffix("_schedule")
         if name not in SCHEDULES:
             raise unknown("schedule", schedule, SCHEDULES)
-        _check_names(f"argument of {name}:", arguments, inspect.signature(SCHEDULES[name]).parameters)
+        _check_names(
+            f"argument of {name}:", arguments, inspect.signature(SCHEDULES[name]).parameters
+        )
         self._function: Callable = SCHEDULES[name](**arguments)
         self._text = f"{name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
 
@@ -52,21 +54,30 @@ def _built(value: Any) -> Any:
     if not isinstance(value, dict):
         return value
     # TOML's keys are text, but a piecewise schedule's are steps.
-    table: dict[Any, Any] = {int(key) if key.isdecimal() else key: _built(item) for key, item in value.items()}
+    table: dict[Any, Any] = {
+        int(key) if key.isdecimal() else key: _built(item) for key, item in value.items()
+    }
     return Schedule(**table) if "schedule" in table else table
 
 
 def _family(config: Config) -> Family:
-    family, params = as_family(config["family"]), {key: config[key] for key in FAMILY if key in config}
+    family, params = (
+        as_family(config["family"]),
+        {key: config[key] for key in FAMILY if key in config},
+    )
     if idle := [key for key in params if key not in family.params]:
-        raise ValueError(f"The {family.name} family has no {idle[0]}. Leave it out, or choose another family.")
+        raise ValueError(
+            f"The {family.name} family has no {idle[0]}. Leave it out, or choose another family."
+        )
     return type(family)(**params)
 
 
 def _solver(name: str, arguments: dict[str, Any]) -> Any:
     if name.lower() in SECOND_ORDER:
         if arguments:
-            raise ValueError(f"solver_args are for optax solvers such as 'adamw', not for solver={name!r}.")
+            raise ValueError(
+                f"solver_args are for optax solvers such as 'adamw', not for solver={name!r}."
+            )
         return name
     builder = as_builder(name)
     taken = [key for key in hyperparameters(builder) if key != "learning_rate"]
@@ -84,7 +95,10 @@ def keywords(config: Config, trust: bool) -> dict[str, Any]:
         "trust": trust,
         "context": {},
     }
-    options, own = Options.of(shared), {key: _built(config[key]) for key in (*SWEEP, *BATCH) if key in config}
+    options, own = (
+        Options.of(shared),
+        {key: _built(config[key]) for key in (*SWEEP, *BATCH) if key in config},
+    )
     if "grid" in own:
         expand(own["grid"], options, options.family)
     if options.link is not None and options.link.lower() not in ("canonical", "softmax"):

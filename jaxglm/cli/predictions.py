@@ -48,9 +48,13 @@ def write(
         with suppress(ValueError):
             offset = float(offset)
     if level is None and errors is not None:
-        raise ValueError("--errors chooses the standard errors of --interval, so it needs that too.")
+        raise ValueError(
+            "--errors chooses the standard errors of --interval, so it needs that too."
+        )
     if level is not None and (kind != "mean" or isinstance(model, Fits)):
-        raise ValueError("--interval gives limits for the mean of one model: not for --kind link, nor for a batch.")
+        raise ValueError(
+            "--interval gives limits for the mean of one model: not for --kind link, nor for a batch."
+        )
 
     how = {"offset": offset, "unseen": unseen}
     if isinstance(model, Fit) and level is None:

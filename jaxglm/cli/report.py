@@ -32,15 +32,26 @@ def _text(outcome: Outcome, saved: Path | None) -> str:
 
 
 def _table(frame: pd.DataFrame) -> str:
-    return frame.to_string(index=False, max_rows=ROWS, min_rows=ROWS, na_rep="NA", float_format="{:.6g}".format)
+    return frame.to_string(
+        index=False, max_rows=ROWS, min_rows=ROWS, na_rep="NA", float_format="{:.6g}".format
+    )
 
 
 def _sweep(sweep: Sweep) -> list[str]:
-    table, title = sweep.table().drop(columns="converged").reset_index(), f"Sweep of {len(sweep):,} points"
+    table, title = (
+        sweep.table().drop(columns="converged").reset_index(),
+        f"Sweep of {len(sweep):,} points",
+    )
     if not sweep.has_best:
-        return [f"{title}:\n{_table(table)}", "No point has a finite held-out score, so none is chosen as best."]
+        return [
+            f"{title}:\n{_table(table)}",
+            "No point has a finite held-out score, so none is chosen as best.",
+        ]
     if len(table) > ROWS:
-        table, title = table.iloc[np.argsort(sweep.mean_scores, kind="stable")[:ROWS]], f"{title}, the best {ROWS}"
+        table, title = (
+            table.iloc[np.argsort(sweep.mean_scores, kind="stable")[:ROWS]],
+            f"{title}, the best {ROWS}",
+        )
     settings = ", ".join(
         f"{key} = {value:.6g}" if isinstance(value, float) else f"{key} = {value}"
         for key, value in sweep.best_params.items()
@@ -54,13 +65,26 @@ def _batch(fits: Fits, errors: str | None) -> list[str]:
     title = f"Formula: {fits.formula}\nFamily: {fits.family.name}, {fits.link} link\n"
     title += f"Models: {len(fits):,}, of which {fits.converged.sum():,} converged"
     if fits.names[-1] == "candidate" and fits.coef.ndim == 2:
-        return [title, _table(fits.table(errors, term="candidate").drop(columns=["lower", "upper"], errors="ignore"))]
+        return [
+            title,
+            _table(
+                fits.table(errors, term="candidate").drop(
+                    columns=["lower", "upper"], errors="ignore"
+                )
+            ),
+        ]
     table = fits.table(errors)
     estimates = table.set_index("name").filter(regex=r"^coef\[").head(MODELS_SIDE_BY_SIDE)
-    estimates = estimates.rename(columns=lambda name: name[len("coef[") : -1]).T.rename_axis(index="term", columns=None)
+    estimates = estimates.rename(columns=lambda name: name[len("coef[") : -1]).T.rename_axis(
+        index="term", columns=None
+    )
     which = f" of the first {MODELS_SIDE_BY_SIDE} models" if len(fits) > MODELS_SIDE_BY_SIDE else ""
     facts = table[[name for name in table if "[" not in name]]
-    return [title, _table(facts), f"Coefficients{which}:\n{_table(estimates.reset_index(allow_duplicates=True))}"]
+    return [
+        title,
+        _table(facts),
+        f"Coefficients{which}:\n{_table(estimates.reset_index(allow_duplicates=True))}",
+    ]
 
 
 def _json(outcome: Outcome, saved: Path | None) -> str:
@@ -78,7 +102,9 @@ def _json(outcome: Outcome, saved: Path | None) -> str:
 
 
 def _estimates(model: Fit | Fits | None, errors: str | None) -> dict[str, Any]:
-    content = dict.fromkeys(("coef", "std_errors", "deviance", "n_obs", "converged", "status", "n_iter", "classes"))
+    content = dict.fromkeys(
+        ("coef", "std_errors", "deviance", "n_obs", "converged", "status", "n_iter", "classes")
+    )
     if model is None:
         return content
     content = {key: getattr(model, key) for key in content} | {

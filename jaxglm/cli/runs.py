@@ -19,14 +19,27 @@ from jaxglm.cli.jobs import Outcome
 from jaxglm.errors import missing_extra
 from jaxglm.tables.files import write_table
 
-PACKAGES = ("jaxglm", "jax", "jaxlib", "optax", "numpy", "scipy", "pandas", "formulaic", "duckdb", "pyarrow")
+PACKAGES = (
+    "jaxglm",
+    "jax",
+    "jaxlib",
+    "optax",
+    "numpy",
+    "scipy",
+    "pandas",
+    "formulaic",
+    "duckdb",
+    "pyarrow",
+)
 
 
 def check_target(out: Path, inputs: Iterable[Path]) -> None:
     """Refuse an output file now, and not after the work."""
     out = out.expanduser()
     if out.exists() and any(out.samefile(path.expanduser()) for path in inputs):
-        raise ValueError(f"--out '{out}' is one of the inputs, which it would overwrite. Choose another name.")
+        raise ValueError(
+            f"--out '{out}' is one of the inputs, which it would overwrite. Choose another name."
+        )
     if out.is_dir() or not out.parent.is_dir():
         raise ValueError(f"--out must name a file in a folder that exists, not '{out}'.")
 
@@ -35,14 +48,18 @@ def _numbered(name: str) -> Path:
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
         folder = Path("runs", f"{name}-{number:03}")
-        with suppress(FileExistsError):  # creating is the test, so two runs at once get different folders
+        with suppress(
+            FileExistsError
+        ):  # creating is the test, so two runs at once get different folders
             folder.mkdir()
             break
     return folder
 
 
 def _taken(folder: Path) -> ValueError:
-    return ValueError(f"'{folder}' is not empty, and a run never overwrites. Give --out a new folder, or leave it out.")
+    return ValueError(
+        f"'{folder}' is not empty, and a run never overwrites. Give --out a new folder, or leave it out."
+    )
 
 
 @contextmanager
@@ -51,7 +68,10 @@ def reserved(out: Path | None, name: str, checkpoint: str | None) -> Iterator[Pa
     is_new = out is None or not out.expanduser().exists()
     folder = _numbered(name) if out is None else out.expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    if any(checkpoint is None or entry.resolve() != Path(checkpoint).resolve() for entry in folder.iterdir()):
+    if any(
+        checkpoint is None or entry.resolve() != Path(checkpoint).resolve()
+        for entry in folder.iterdir()
+    ):
         raise _taken(folder)
     try:
         yield folder
@@ -64,7 +84,9 @@ def write(folder: Path, config: Config, outcome: Outcome) -> None:
     result, versions = outcome.result, {name: version(name) for name in PACKAGES}
     provenance = {"device": result.device, "python": platform.python_version(), **versions}
     try:
-        with open(folder / "config.toml", "xb") as file:  # another run may have been given the same --out meanwhile
+        with open(
+            folder / "config.toml", "xb"
+        ) as file:  # another run may have been given the same --out meanwhile
             tomli_w.dump(config | {PROVENANCE: provenance}, file)
     except FileExistsError:
         raise _taken(folder) from None

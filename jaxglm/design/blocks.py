@@ -50,7 +50,9 @@ class DenseBlock:
         return jnp.tensordot(self.values, coef, (int(not self.transposed), 0))
 
     def rmatvec(self, residual: Array) -> Array:
-        if self.width == 1 and jax.default_backend() != "cpu":  # a sum fuses with whatever makes the residuals
+        if (
+            self.width == 1 and jax.default_backend() != "cpu"
+        ):  # a sum fuses with whatever makes the residuals
             return scale_rows(self.values.ravel(), residual).sum(axis=0, keepdims=True)
         if self.transposed:
             return jnp.tensordot(self.values, residual, 1)
@@ -71,7 +73,10 @@ class DenseBlock:
         panels = jnp.array_split(x, len(count), axis)
         weighted = [panel * jnp.expand_dims(weights, axis) for panel in panels]
         return symmetric(
-            [[jnp.tensordot(weighted[i], panels[j], (1 - axis,) * 2) for j in count[: i + 1]] for i in count]
+            [
+                [jnp.tensordot(weighted[i], panels[j], (1 - axis,) * 2) for j in count[: i + 1]]
+                for i in count
+            ]
         )
 
 
@@ -90,7 +95,9 @@ class IndexedBlock:
     dtype: Any
 
     def _entries(self, factor: Array) -> Array:
-        return factor if self.values is None else scale_rows(self.values.astype(factor.dtype), factor)
+        return (
+            factor if self.values is None else scale_rows(self.values.astype(factor.dtype), factor)
+        )
 
     def array(self) -> Array:
         rows = jnp.arange(self.n_rows) if self.rows is None else self.rows
@@ -103,32 +110,52 @@ class IndexedBlock:
 
     def matvec(self, coef: Array) -> Array:
         padded = jnp.concatenate([coef, jnp.zeros_like(coef[:1])])
-        if self.values is None and 1 < self.columns.shape[1] <= 8:  # a few lookups fuse with their sum
-            sums: Any = sum(padded.at[codes].get(**_UNCHECKED) for codes in jnp.unstack(self.columns, axis=1))
+        if (
+            self.values is None and 1 < self.columns.shape[1] <= 8
+        ):  # a few lookups fuse with their sum
+            sums: Any = sum(
+                padded.at[codes].get(**_UNCHECKED) for codes in jnp.unstack(self.columns, axis=1)
+            )
         else:
             sums = self._entries(padded.at[self.columns].get(**_UNCHECKED)).sum(axis=1)
         if self.rows is None:
             return sums
-        return jnp.zeros((self.n_rows, *coef.shape[1:]), sums.dtype).at[self.rows].add(sums, **_UNCHECKED)
+        return (
+            jnp.zeros((self.n_rows, *coef.shape[1:]), sums.dtype)
+            .at[self.rows]
+            .add(sums, **_UNCHECKED)
+        )
 
     def rmatvec(self, residual: Array) -> Array:
         if self.rows is not None:
             residual = residual.at[self.rows].get(**_UNCHECKED)
         trailing = residual.shape[1:]
         entries = self._entries(jnp.broadcast_to(residual[:, None], self.columns.shape + trailing))
-        return jnp.zeros((self.width + 1, *trailing), residual.dtype).at[self.columns].add(entries, **_UNCHECKED)[:-1]
+        return (
+            jnp.zeros((self.width + 1, *trailing), residual.dtype)
+            .at[self.columns]
+            .add(entries, **_UNCHECKED)[:-1]
+        )
 
     def _tabulate(self, other: Self, pairs: Any, weights: Array) -> Array:
         """The sum, over pairs of one entry from each part, of their weighted cross-tabulation."""
         shape, pairs = (self.width + 1, other.width + 1), jnp.asarray(pairs)
         columns = self.columns.T * shape[1], other.columns.T
-        values = [(side, part.values.T) for side, part in enumerate((self, other)) if part.values is not None]
+        values = [
+            (side, part.values.T)
+            for side, part in enumerate((self, other))
+            if part.values is not None
+        ]
 
         def add(k: Array, table: Array) -> Array:
             entries = math.prod((rows[pairs[side, k]] for side, rows in values), start=weights)
-            return table.at[columns[0][pairs[0, k]] + columns[1][pairs[1, k]]].add(entries, **_UNCHECKED)
+            return table.at[columns[0][pairs[0, k]] + columns[1][pairs[1, k]]].add(
+                entries, **_UNCHECKED
+            )
 
-        return lax.fori_loop(0, pairs.shape[1], add, jnp.zeros(math.prod(shape), self.dtype)).reshape(shape)[:-1, :-1]
+        return lax.fori_loop(
+            0, pairs.shape[1], add, jnp.zeros(math.prod(shape), self.dtype)
+        ).reshape(shape)[:-1, :-1]
 
     def gram(self, weights: Array, many: int) -> Array:
         """Cross-tabulate each pair of entries in a row, unless a dense product is the quicker."""
@@ -136,7 +163,11 @@ class IndexedBlock:
         if self.rows is not None or self.width < 6 * k:
             return DenseBlock(self.array()).gram(weights, many)
         weights = weights.astype(self.dtype)
-        half = self._tabulate(self, np.triu_indices(k, 1), weights) if k > 1 else jnp.zeros((1, 1), self.dtype)
+        half = (
+            self._tabulate(self, np.triu_indices(k, 1), weights)
+            if k > 1
+            else jnp.zeros((1, 1), self.dtype)
+        )
         return half + half.T + jnp.diag(self.squared().rmatvec(weights))
 
     def cross(self, other: Self, weights: Array) -> Array:
@@ -145,9 +176,16 @@ class IndexedBlock:
 
     def split_last(self, levels: int) -> tuple[Self, Self]:
         """The other categoricals, and the last one, which has the last `levels` columns."""
-        rest, values = self.width - levels, (None, None) if self.values is None else jnp.split(self.values, [-1], 1)
-        others = replace(self, columns=jnp.minimum(self.columns[:, :-1], rest), values=values[0], width=rest)
-        return others, replace(self, columns=self.columns[:, -1:] - rest, values=values[1], width=levels)
+        rest, values = (
+            self.width - levels,
+            (None, None) if self.values is None else jnp.split(self.values, [-1], 1),
+        )
+        others = replace(
+            self, columns=jnp.minimum(self.columns[:, :-1], rest), values=values[0], width=rest
+        )
+        return others, replace(
+            self, columns=self.columns[:, -1:] - rest, values=values[1], width=levels
+        )
 
 
 Part = DenseBlock | IndexedBlock
@@ -175,14 +213,22 @@ class Block:
         The costly pieces, those of a part with itself, are formed in `dtype`.
         """
         if weights.ndim > 1:
-            return jax.vmap(lambda one: self.gram(one, many * weights.shape[1], dtype), in_axes=1)(weights)
+            return jax.vmap(lambda one: self.gram(one, many * weights.shape[1], dtype), in_axes=1)(
+                weights
+            )
 
         def piece(a: Part, b: Part) -> Array:
-            return a.gram(weights.astype(dtype), many).astype(weights.dtype) if a is b else _cross(a, b, weights)
+            return (
+                a.gram(weights.astype(dtype), many).astype(weights.dtype)
+                if a is b
+                else _cross(a, b, weights)
+            )
 
         return [[piece(a, b) for b in self.parts[: i + 1]] for i, a in enumerate(self.parts)]
 
-    def arrow(self, weights: Array, levels: int, many: int) -> tuple[list[list[Array]], list[Array], Array]:
+    def arrow(
+        self, weights: Array, levels: int, many: int
+    ) -> tuple[list[list[Array]], list[Array], Array]:
         """XᵀWX around the last categorical: the other columns' part, the border, and its own, which is diagonal."""
         assert isinstance(self.parts[-1], IndexedBlock)
         others, last = self.parts[-1].split_last(levels)
@@ -197,6 +243,8 @@ def _cross(a: Part, b: Part, weights: Array) -> Array:
         return a.cross(b, weights)
     if isinstance(b, IndexedBlock) or (isinstance(a, DenseBlock) and a.width < b.width):
         return _cross(b, a, weights).T
-    if b.width == 1:  # as a vector, the intercept's product with indicators is seen to be their diagonal again
+    if (
+        b.width == 1
+    ):  # as a vector, the intercept's product with indicators is seen to be their diagonal again
         return a.rmatvec(weights * b.array()[:, 0])[:, None]
     return a.rmatvec(weights[:, None] * b.array())

@@ -25,7 +25,9 @@ class Run(NamedTuple):
 
 def choose(values: Array, rows: Run | Array, axis: int = 0) -> Array:
     if isinstance(rows, Run):
-        return lax.dynamic_slice_in_dim(values, rows.start, rows.size, axis, allow_negative_indices=False)
+        return lax.dynamic_slice_in_dim(
+            values, rows.start, rows.size, axis, allow_negative_indices=False
+        )
     return jnp.take(values, rows, axis, mode="clip")
 
 
@@ -49,9 +51,15 @@ class Dense:
         return len(self.center)
 
     def block(self, rows: Run | Array, dtype: Any) -> DenseBlock:
-        x = choose(self.values, rows, int(self.column_major)) if self.lead is None else self._from_flat(rows, self.lead)
+        x = (
+            choose(self.values, rows, int(self.column_major))
+            if self.lead is None
+            else self._from_flat(rows, self.lead)
+        )
         shape = (-1, 1) if self.column_major else (1, -1)
-        x = (x.astype(self.center.dtype) - self.center.reshape(shape)) * self.inverse_scale.reshape(shape)
+        x = (x.astype(self.center.dtype) - self.center.reshape(shape)) * self.inverse_scale.reshape(
+            shape
+        )
         return DenseBlock(x.astype(dtype), self.column_major)
 
     def _from_flat(self, rows: Run | Array, lead: int) -> Array:
@@ -65,7 +73,9 @@ class Dense:
             return windows(rows.astype(columns.dtype) * self.width, self.width)
         if self.column_major:
             return windows(columns + rows.start, rows.size)
-        return choose(self.values, Run(lead + rows.start * self.width, rows.size * self.width)).reshape(rows.size, -1)
+        return choose(
+            self.values, Run(lead + rows.start * self.width, rows.size * self.width)
+        ).reshape(rows.size, -1)
 
 
 @jax.tree_util.register_dataclass
@@ -101,7 +111,9 @@ class Indexed:
         """Which segments to read, the row within the block that each belongs to, and whether it belongs at all."""
         assert self.rows is not None and self.starts is not None
         if isinstance(rows, Run):
-            segments = Run(self.starts[rows.start], min(self.run_segments, rows.size * self.longest))
+            segments = Run(
+                self.starts[rows.start], min(self.run_segments, rows.size * self.longest)
+            )
             owners = choose(self.rows, segments) - rows.start
             return segments, owners, (owners >= 0) & (owners < rows.size)
         counts = self.starts[rows + 1] - self.starts[rows]
@@ -143,7 +155,9 @@ class Design:
         return Block(tuple(parts))
 
     def split(self, coef: Array) -> list[Array]:
-        return jnp.split(coef if self.order is None else coef[self.order], np.cumsum(self.widths)[:-1])
+        return jnp.split(
+            coef if self.order is None else coef[self.order], np.cumsum(self.widths)[:-1]
+        )
 
     def join(self, pieces: list[Array], axis: int = 0) -> Array:
         return self._to_user_order(jnp.concatenate(pieces, axis), axis)
@@ -151,9 +165,17 @@ class Design:
     def join_gram(self, lower: list[list[Array]]) -> Array:
         """The matrix that `Block.gram` gave in pieces. For a vector η, coefficient (j, k) is at j·K + k."""
         gram = self._to_user_order(self._to_user_order(symmetric(lower), -1), -2)
-        return gram if gram.ndim == 2 else gram.transpose(2, 0, 3, 1).reshape(len(gram) * self.width, -1)
+        return (
+            gram
+            if gram.ndim == 2
+            else gram.transpose(2, 0, 3, 1).reshape(len(gram) * self.width, -1)
+        )
 
     def _to_user_order(self, values: Array, axis: int) -> Array:
         if self.order is None:
             return values
-        return jnp.take(values, jnp.zeros_like(self.order).at[self.order].set(jnp.arange(self.width, dtype="i4")), axis)
+        return jnp.take(
+            values,
+            jnp.zeros_like(self.order).at[self.order].set(jnp.arange(self.width, dtype="i4")),
+            axis,
+        )

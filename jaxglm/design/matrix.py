@@ -28,7 +28,12 @@ class Codes(NamedTuple):
         shape, width = (len(terms), len(terms[0].codes)), sum(term.width for term in terms)
         columns, first = np.empty(shape, np.int32), 0
         for out, term in zip(columns, terms, strict=True):
-            np.take(np.append(first + np.arange(term.width), width).astype(np.int32), term.codes, out=out, mode="wrap")
+            np.take(
+                np.append(first + np.arange(term.width), width).astype(np.int32),
+                term.codes,
+                out=out,
+                mode="wrap",
+            )
             first += term.width
         if all(term.values is None for term in terms):
             return cls(columns.T, None, width, terms[-1].width)
@@ -54,20 +59,31 @@ class Matrix:
     order: np.ndarray | None = None
 
     @classmethod
-    def from_pieces(cls, pieces: Sequence[Any], n_rows: int, order: np.ndarray | None = None) -> Self:
+    def from_pieces(
+        cls, pieces: Sequence[Any], n_rows: int, order: np.ndarray | None = None
+    ) -> Self:
         """Gather dense arrays and `Coded` terms. Their i-th column is the user's column `order[i]`, or i."""
         widths = [piece.width if isinstance(piece, Coded) else piece.shape[1] for piece in pieces]
-        pieces, widths = [p for p, width in zip(pieces, widths, strict=True) if width], [w for w in widths if w]
+        pieces, widths = (
+            [p for p, width in zip(pieces, widths, strict=True) if width],
+            [w for w in widths if w],
+        )
         ranks = np.array([isinstance(piece, Coded) for piece in pieces], int)
         if ranks.any() and max(ranks * widths) > MANY_LEVELS:
             ranks[np.argmax(ranks * widths)] = 2
         terms = [pieces[k] for k in np.argsort(ranks, kind="stable") if ranks[k]]
         arrays = [piece for piece in pieces if not isinstance(piece, Coded)]
-        dense = np.concatenate([array.T for array in arrays]).T if len(arrays) > 1 else next(iter(arrays), None)
+        dense = (
+            np.concatenate([array.T for array in arrays]).T
+            if len(arrays) > 1
+            else next(iter(arrays), None)
+        )
         stored = np.argsort(np.repeat(ranks, np.array(widths, int)), kind="stable")
         stored = stored if order is None else order[stored]
         in_order = np.array_equal(stored, np.arange(len(stored)))
-        return cls(n_rows, dense, Codes.join(terms) if terms else None, None if in_order else stored)
+        return cls(
+            n_rows, dense, Codes.join(terms) if terms else None, None if in_order else stored
+        )
 
     @property
     def n_dense(self) -> int:
@@ -77,7 +93,9 @@ class Matrix:
     def width(self) -> int:
         if self.indexed is None:
             return self.n_dense
-        return self.n_dense + (self.indexed.width if isinstance(self.indexed, Codes) else self.indexed.shape[1])
+        return self.n_dense + (
+            self.indexed.width if isinstance(self.indexed, Codes) else self.indexed.shape[1]
+        )
 
     @property
     def entries_per_row(self) -> float:
@@ -85,7 +103,9 @@ class Matrix:
         if self.indexed is None:
             return 0
         return (
-            self.indexed.columns.shape[1] if isinstance(self.indexed, Codes) else self.indexed.nnz / max(self.n_rows, 1)
+            self.indexed.columns.shape[1]
+            if isinstance(self.indexed, Codes)
+            else self.indexed.nnz / max(self.n_rows, 1)
         )
 
     @property
@@ -94,7 +114,10 @@ class Matrix:
 
     @property
     def nbytes(self) -> int:
-        return int((0 if self.dense is None else self.dense.nbytes) + 12 * self.entries_per_row * self.n_rows)
+        return int(
+            (0 if self.dense is None else self.dense.nbytes)
+            + 12 * self.entries_per_row * self.n_rows
+        )
 
     @property
     def positions(self) -> np.ndarray:
@@ -115,27 +138,42 @@ class Matrix:
     def select(self, columns: np.ndarray) -> Self:
         """These of the user's columns, in this order."""
         stored = np.argsort(self.positions)[columns]
-        dense, indexed = stored[stored < self.n_dense], stored[stored >= self.n_dense] - self.n_dense
+        dense, indexed = (
+            stored[stored < self.n_dense],
+            stored[stored >= self.n_dense] - self.n_dense,
+        )
         return replace(
             self,
             dense=self.dense[:, dense] if len(dense) else None,
             indexed=self._by_column[:, indexed].tocsr() if len(indexed) else None,
-            order=np.argsort(stored >= self.n_dense, kind="stable") if len(dense) and len(indexed) else None,
+            order=np.argsort(stored >= self.n_dense, kind="stable")
+            if len(dense) and len(indexed)
+            else None,
         )
 
     @cached_property
     def _by_column(self) -> Any:
-        return (self.indexed.to_sparse() if isinstance(self.indexed, Codes) else self.indexed).tocsc()
+        return (
+            self.indexed.to_sparse() if isinstance(self.indexed, Codes) else self.indexed
+        ).tocsc()
 
     @classmethod
     def stack(cls, matrices: Sequence[Self]) -> Self:
         """The rows of matrices with the same columns."""
         first = matrices[0]
-        dense = None if first.dense is None else np.concatenate([matrix.dense for matrix in matrices])
+        dense = (
+            None if first.dense is None else np.concatenate([matrix.dense for matrix in matrices])
+        )
         indexed = first.indexed
         if isinstance(indexed, Codes):
-            values = None if indexed.values is None else np.concatenate([m.indexed.values for m in matrices])
-            indexed = indexed._replace(columns=np.concatenate([m.indexed.columns for m in matrices]), values=values)
+            values = (
+                None
+                if indexed.values is None
+                else np.concatenate([m.indexed.values for m in matrices])
+            )
+            indexed = indexed._replace(
+                columns=np.concatenate([m.indexed.columns for m in matrices]), values=values
+            )
         elif indexed is not None:
             from scipy import sparse
 
@@ -150,11 +188,19 @@ class Matrix:
             if not np.isfinite(rows).all():
                 row, column = np.argwhere(~np.isfinite(rows))[0]
                 return start + int(row), int(self.positions[column]), float(rows[row, column])
-        values = self.indexed.values if isinstance(self.indexed, Codes) else getattr(self.indexed, "data", None)
+        values = (
+            self.indexed.values
+            if isinstance(self.indexed, Codes)
+            else getattr(self.indexed, "data", None)
+        )
         if values is not None and not np.isfinite(values).all():
             entries = self._by_column.tocoo()
             for at in np.flatnonzero(~np.isfinite(entries.data))[:1]:
-                return int(entries.row[at]), int(self.positions[self.n_dense + entries.col[at]]), entries.data[at]
+                return (
+                    int(entries.row[at]),
+                    int(self.positions[self.n_dense + entries.col[at]]),
+                    entries.data[at],
+                )
         return None
 
 

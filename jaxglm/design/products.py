@@ -12,7 +12,9 @@ from jaxglm.design.blocks import Block, DenseBlock
 
 
 def _converted(block: Block, convert: Callable[[DenseBlock], Any]) -> Block:
-    return Block(tuple(convert(p) if isinstance(p, DenseBlock) and p.width > 1 else p for p in block.parts))
+    return Block(
+        tuple(convert(p) if isinstance(p, DenseBlock) and p.width > 1 else p for p in block.parts)
+    )
 
 
 class _Single(NamedTuple):
@@ -32,7 +34,9 @@ def _at_unit_size(product: Callable[[Array], Array], vector: Array) -> Array:
 
 def in_float32(block: Block) -> Block:
     """Its products take and give float64, but are twice as quick and good to seven digits."""
-    return _converted(block, lambda part: _Single(DenseBlock(part.values.astype(jnp.float32), part.transposed)))
+    return _converted(
+        block, lambda part: _Single(DenseBlock(part.values.astype(jnp.float32), part.transposed))
+    )
 
 
 @custom_vmap
@@ -41,7 +45,9 @@ def _product(matrix: Array, vectors: Array) -> Array:
 
 
 @_product.def_vmap
-def _lanes_last(size: int, batched: list[bool], matrix: Array, vectors: Array) -> tuple[Array, bool]:
+def _lanes_last(
+    size: int, batched: list[bool], matrix: Array, vectors: Array
+) -> tuple[Array, bool]:
     """A CPU repacks the right-hand side of every product, so the lanes go there. The barriers keep them there."""
     if batched[0]:
         return jax.vmap(_product.fun, (0, 0 if batched[1] else None))(matrix, vectors), True
@@ -62,4 +68,6 @@ class _TwoWay(NamedTuple):
 
 def both_ways(block: Block) -> Block:
     """Held with its transpose, which pays over a long run of products with a few lanes."""
-    return _converted(block, lambda part: _TwoWay(*lax.optimization_barrier((part.array(), part.array().T))))
+    return _converted(
+        block, lambda part: _TwoWay(*lax.optimization_barrier((part.array(), part.array().T)))
+    )

@@ -65,20 +65,34 @@ def as_family(family: str | Family | type) -> Family:
         return FAMILIES[family.lower()]()
     if isinstance(family, type) and family in FAMILIES.values():
         return family()
-    raise TypeError(f"family must be a name or a Family, not {family!r}. For a function, use Family(log_partition=f).")
+    raise TypeError(
+        f"family must be a name or a Family, not {family!r}. For a function, use Family(log_partition=f)."
+    )
 
 
-def as_likelihood(family: Family, link: str | Function | Link | None, y_shape: tuple[int, ...] = ()) -> Likelihood:
+def as_likelihood(
+    family: Family, link: str | Function | Link | None, y_shape: tuple[int, ...] = ()
+) -> Likelihood:
     """Join a family to a link, or to its default one, for observations of this shape."""
     shape = y_shape
     if family.parts.statistic is not None:
         unset = {key: 1.0 for key, value in family.params.items() if value is None}
-        shape = jax.eval_shape(family.with_params(**unset).statistic, np.zeros(y_shape, np.float32)).shape
+        shape = jax.eval_shape(
+            family.with_params(**unset).statistic, np.zeros(y_shape, np.float32)
+        ).shape
     if len(shape) > 1:
-        raise ValueError(f"The family's statistic must give a scalar or a vector for one row, not shape {shape}.")
-    if isinstance(link, str) and link.lower() in ("canonical", "softmax") and family.parts.link is None:
+        raise ValueError(
+            f"The family's statistic must give a scalar or a vector for one row, not shape {shape}."
+        )
+    if (
+        isinstance(link, str)
+        and link.lower() in ("canonical", "softmax")
+        and family.parts.link is None
+    ):
         link = None
     link = family.parts.link if link is None else link
     if shape and link is not None:
-        raise ValueError("A family with a vector natural parameter takes only its canonical link: leave link out.")
+        raise ValueError(
+            "A family with a vector natural parameter takes only its canonical link: leave link out."
+        )
     return Likelihood(family, None if link is None else as_link(link), shape)

@@ -39,7 +39,9 @@ class BuiltIn(Family):
         return functools.partial(type(self), **self.params), ()
 
 
-def check_parameter(name: str, value: Any, allowed: Callable[[np.ndarray], np.ndarray], rule: str) -> Any:
+def check_parameter(
+    name: str, value: Any, allowed: Callable[[np.ndarray], np.ndarray], rule: str
+) -> Any:
     """Refuse a parameter outside its range, unless it is traced or left to be estimated."""
     if value is None or isinstance(value, jax.core.Tracer):
         return value
@@ -99,7 +101,9 @@ class Binomial(BuiltIn):
 
 def _poisson_deviance(z: Array, y: Array, link: Link) -> Array:
     gap = link.log_mean(z) - log_positive(y)
-    return 2 * jnp.where(y > 0, y * exp_remainder(gap), jnp.exp(gap) - y * gap)  # y·gap keeps d/dy right at 0
+    return 2 * jnp.where(
+        y > 0, y * exp_remainder(gap), jnp.exp(gap) - y * gap
+    )  # y·gap keeps d/dy right at 0
 
 
 class Poisson(BuiltIn):
@@ -170,7 +174,9 @@ class InverseGaussian(BuiltIn):
 
 
 def _finite(theta: Array) -> Array:
-    return jnp.minimum(theta, 1e18)  # Poisson to the last digit, so that θ = ∞ needs no case of its own
+    return jnp.minimum(
+        theta, 1e18
+    )  # Poisson to the last digit, so that θ = ∞ needs no case of its own
 
 
 def _negative_binomial_deviance(z: Array, y: Array, link: Link, theta: Array) -> Array:
@@ -183,7 +189,12 @@ def _negative_binomial_deviance(z: Array, y: Array, link: Link, theta: Array) ->
 
 def _negative_binomial_peak(y: Array, theta: Array) -> Array:
     theta = _finite(theta)
-    return poisson_peak(y) - jnp.log1p(y / theta) / 2 + stirling_error(y + theta) - stirling_error(theta)
+    return (
+        poisson_peak(y)
+        - jnp.log1p(y / theta) / 2
+        + stirling_error(y + theta)
+        - stirling_error(theta)
+    )
 
 
 def _negative_binomial_sample(rng: Generator, mean: np.ndarray, theta: float) -> np.ndarray:

@@ -79,8 +79,14 @@ class Family:
     ) -> None:
         for key, part in {"log_partition": log_partition, **parts}.items():
             if key not in Parts._fields:
-                raise TypeError(f"A family has no part {key!r}. Its parts are params, {', '.join(Parts._fields)}.")
-            if "Callable" in str(Parts.__annotations__[key]) and part is not None and not callable(part):
+                raise TypeError(
+                    f"A family has no part {key!r}. Its parts are params, {', '.join(Parts._fields)}."
+                )
+            if (
+                "Callable" in str(Parts.__annotations__[key])
+                and part is not None
+                and not callable(part)
+            ):
                 raise TypeError(f"The family's {key} must be a function, not {part!r}.")
         first = np.asarray(start, float)
         self.parts = Parts(
@@ -106,7 +112,10 @@ class Family:
         return _assemble(type(self), self.parts, {**self._params, **params})
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Family) or (self.parts, self._params.keys()) != (other.parts, other._params.keys()):
+        if not isinstance(other, Family) or (self.parts, self._params.keys()) != (
+            other.parts,
+            other._params.keys(),
+        ):
             return False
         return all(np.array_equal(value, other._params[key]) for key, value in self._params.items())
 
@@ -176,11 +185,17 @@ def _signature(function: Callable, params: tuple[str, ...]) -> tuple[int | None,
     except ValueError:
         return 1, ()
     kinds, positional = {p.kind for p in taken}, inspect.Parameter.KEYWORD_ONLY
-    names = params if inspect.Parameter.VAR_KEYWORD in kinds else tuple(p.name for p in taken if p.name in params)
+    names = (
+        params
+        if inspect.Parameter.VAR_KEYWORD in kinds
+        else tuple(p.name for p in taken if p.name in params)
+    )
     if inspect.Parameter.VAR_POSITIONAL in kinds:
         return None, names
     needed = [p for p in taken if p.kind < positional and p.name not in params]
-    return max(sum(p.default is p.empty or p.name in ("dispersion", "phi") for p in needed), 1), names
+    return max(
+        sum(p.default is p.empty or p.name in ("dispersion", "phi") for p in needed), 1
+    ), names
 
 
 @functools.lru_cache(maxsize=512)
@@ -203,7 +218,9 @@ def _assemble(cls: type, parts: Parts, params: dict[str, Any]) -> Any:
 def _register(cls: type) -> None:
     """Make a family a pytree whose leaves are its parameters."""
     jax.tree_util.register_pytree_node(
-        cls, lambda family: ((family._params,), family.parts), lambda parts, leaves: _assemble(cls, parts, *leaves)
+        cls,
+        lambda family: ((family._params,), family.parts),
+        lambda parts, leaves: _assemble(cls, parts, *leaves),
     )
 
 

@@ -52,7 +52,9 @@ class Likelihood:
     @property
     def _canonical(self) -> bool:
         pairs = (("gaussian", "identity"), ("binomial", "logit"), ("poisson", "log"))
-        return self.link is None or (self._stable and (self.family.name.removeprefix("quasi"), self.link.name) in pairs)
+        return self.link is None or (
+            self._stable and (self.family.name.removeprefix("quasi"), self.link.name) in pairs
+        )
 
     def mean(self, z: Array) -> Array:
         return jax.grad(self.family.log_partition)(z) if self.link is None else self.link.mean(z)
@@ -61,7 +63,11 @@ class Likelihood:
         """The z with this mean."""
         if self.link is None:
             return self.family.natural(mean)
-        return self.link.predictor(mean) if self.link.predictor else inversion.inverse(self.link.mean, mean)
+        return (
+            self.link.predictor(mean)
+            if self.link.predictor
+            else inversion.inverse(self.link.mean, mean)
+        )
 
     def _kernel(self, z: Array, statistic: Array) -> Array:
         """a(η) − η·T, give or take a term in T alone."""
@@ -73,15 +79,21 @@ class Likelihood:
     def loss(self, z: Array, y: Array) -> Array:
         """What the solvers minimise. It is NaN outside the domain, and infinite on overflow."""
         loss = self._kernel(z, self.family.statistic(y))
-        return loss + self.family.saturated(y) if self.loss_is_deviance and not self._stable else loss
+        return (
+            loss + self.family.saturated(y) if self.loss_is_deviance and not self._stable else loss
+        )
 
     def deviance(self, z: Array, y: Array) -> Array:
-        return 2 * (self.loss(z, y) if self.loss_is_deviance else self.loss(z, y) + self.family.saturated(y))
+        return 2 * (
+            self.loss(z, y) if self.loss_is_deviance else self.loss(z, y) + self.family.saturated(y)
+        )
 
     def loss_and_slope(self, z: Array, y: Array) -> tuple[Array, Array]:
         loss = functools.partial(self.loss, y=y)
         # Forward mode fuses into one loop where z is a scalar.
-        return jax.value_and_grad(loss)(z) if self.shape else jax.jvp(loss, (z,), (jnp.ones_like(z),))
+        return (
+            jax.value_and_grad(loss)(z) if self.shape else jax.jvp(loss, (z,), (jnp.ones_like(z),))
+        )
 
     def _second_derivative(self, z: Array, statistic: Array) -> Array:
         kernel = functools.partial(self._kernel, statistic=statistic)
@@ -113,9 +125,13 @@ class Likelihood:
     def log_density(self, z: Array, y: Array, dispersion: Array, weight: Array) -> Array:
         """The log-likelihood of a row with this prior weight. Without `log_base`, b is taken as 1."""
         family, parts = self.family, self.family.parts
-        dispersion, repeats = (dispersion / weight, 1) if parts.weights_scale_dispersion else (dispersion, weight)
+        dispersion, repeats = (
+            (dispersion / weight, 1) if parts.weights_scale_dispersion else (dispersion, weight)
+        )
         if parts.log_peak is not None:
-            return repeats * (family.call(parts.log_peak, y, dispersion) - self.deviance(z, y) / (2 * dispersion))
+            return repeats * (
+                family.call(parts.log_peak, y, dispersion) - self.deviance(z, y) / (2 * dispersion)
+            )
         base = 0 if parts.log_base is None else family.call(parts.log_base, y, dispersion)
         kernel = self._kernel(z, family.statistic(y)) - (family.saturated(y) if self._stable else 0)
         return repeats * (base - kernel / dispersion)
@@ -124,7 +140,9 @@ class Likelihood:
         """The trace of the expected curvature at z, and the change in z that would double the mean."""
         mean, slope = jax.jvp(self.mean, (z,), (jnp.ones_like(z),))
         stiffness = jnp.trace(jnp.atleast_2d(self._second_derivative(z, mean)))
-        return stiffness, jnp.ones_like(stiffness) if self.shape else jnp.nan_to_num(jnp.abs(mean / slope), posinf=0)
+        return stiffness, jnp.ones_like(stiffness) if self.shape else jnp.nan_to_num(
+            jnp.abs(mean / slope), posinf=0
+        )
 
     def bend(self, z: Array) -> Array:
         """μ″/μ′ for a scalar z, or else 0."""

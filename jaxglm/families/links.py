@@ -28,7 +28,11 @@ class Link:
         return self.stable_log_mean(z) if self.stable_log_mean else jnp.log(self.mean(z))
 
     def log_complement(self, z: Array) -> Array:
-        return self.stable_log_complement(z) if self.stable_log_complement else log1mexp(self.log_mean(z))
+        return (
+            self.stable_log_complement(z)
+            if self.stable_log_complement
+            else log1mexp(self.log_mean(z))
+        )
 
     def __reduce__(self) -> tuple:
         return as_link, (self.name if self.name in LINKS else self.mean,)
@@ -96,7 +100,9 @@ def as_link(link: str | Function | Link) -> Link:
     if callable(link):
         return Link("custom", link)
     if not isinstance(link, str):
-        raise TypeError(f"link must be a name or a JAX function from the linear predictor to the mean, not {link!r}.")
+        raise TypeError(
+            f"link must be a name or a JAX function from the linear predictor to the mean, not {link!r}."
+        )
     if link.lower() not in LINKS:
         raise unknown("link", link, LINKS)
     return LINKS[link.lower()]

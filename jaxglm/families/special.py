@@ -33,7 +33,9 @@ def _log(x: Array) -> Array:
     if x.dtype != jnp.float64:
         return jnp.log(x)
     bits = lax.bitcast_convert_type(x, jnp.int64)
-    doublings = (bits - 0x3FE6A09E667F3BCD) >> 52  # the bits of √½, so that the rest lies from √½ to √2
+    doublings = (
+        bits - 0x3FE6A09E667F3BCD
+    ) >> 52  # the bits of √½, so that the rest lies from √½ to √2
     # A product, not more bit work: JAX may inline this function and differentiate its body.
     rest = x * lax.bitcast_convert_type((1023 - doublings) << 52, x.dtype)
     return _log_of_ratio(rest - 1, rest + 1, doublings.astype(jnp.int32).astype(x.dtype))
@@ -69,7 +71,11 @@ def log_sigmoid(x: Array) -> Array:
 def log1mexp(x: Array) -> Array:
     """log(1 − eˣ); NaN for x > 0."""
     near = x > -0.7
-    return jnp.where(near, jnp.log(-jnp.expm1(jnp.where(near, x, -1))), jnp.log1p(-jnp.exp(jnp.where(near, -1, x))))
+    return jnp.where(
+        near,
+        jnp.log(-jnp.expm1(jnp.where(near, x, -1))),
+        jnp.log1p(-jnp.exp(jnp.where(near, -1, x))),
+    )
 
 
 @jax.custom_jvp
@@ -113,7 +119,9 @@ def stirling_error(x: Array) -> Array:
     small = x < 8
     low = jnp.where(small, x, 1)
     high = jnp.where(small, x + 8, x)
-    series = _polynomial((1 / high) ** 2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156])
+    series = _polynomial(
+        (1 / high) ** 2, [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360, 1 / 156]
+    )
     shrunk = math.prod((low + k) / (low + 8) for k in range(1, 8))
     return series / high + jnp.where(small, (low + 0.5) * _log(1 + 8 / low) - 8 - _log(shrunk), 0)
 

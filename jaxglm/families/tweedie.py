@@ -77,9 +77,13 @@ def _sample(rng: Generator, mean: np.ndarray, dispersion: np.ndarray, power: flo
     if power in (2, 3):
         return (Gamma if power == 2 else InverseGaussian).PARTS["sampler"](rng, mean, dispersion)
     if power > 2:
-        raise ValueError(f"A Tweedie model can be sampled at powers from 1 to 2, and at 3, but not at {power}.")
+        raise ValueError(
+            f"A Tweedie model can be sampled at powers from 1 to 2, and at 3, but not at {power}."
+        )
     claims = rng.poisson(mean ** (2 - power) / (dispersion * (2 - power)))
-    return rng.gamma(claims * (2 - power) / (power - 1), dispersion * (power - 1) * mean ** (power - 1))
+    return rng.gamma(
+        claims * (2 - power) / (power - 1), dispersion * (power - 1) * mean ** (power - 1)
+    )
 
 
 class Tweedie(BuiltIn):
@@ -103,4 +107,8 @@ class Tweedie(BuiltIn):
 
     def __init__(self, power: Any = None) -> None:
         rule = "1 or more (power 0 is the gaussian family)"
-        super().__init__(power=check_parameter("power", power, lambda power: (power >= 1) & (power < np.inf), rule))
+        super().__init__(
+            power=check_parameter(
+                "power", power, lambda power: (power >= 1) & (power < np.inf), rule
+            )
+        )

@@ -16,7 +16,9 @@ from jaxglm.fitting.waves import in_waves
 from jaxglm.solvers.status import Status
 
 
-def solve_points(problem: Problem, points: Points, start: np.ndarray, count: int | None = None) -> Arrays:
+def solve_points(
+    problem: Problem, points: Points, start: np.ndarray, count: int | None = None
+) -> Arrays:
     """The optimum at each point, in the design's coordinates. A row of `start` that is NaN means no start.
 
     `count` is the size of the batch that the points come from, so that its parts share compiled programs.
@@ -24,13 +26,20 @@ def solve_points(problem: Problem, points: Points, start: np.ndarray, count: int
     count, results = count or points.size, {}
     if starts.has_two_sides(problem.likelihood) and np.isnan(start).any():
         start = np.where(
-            np.isnan(start), starts.from_responses(problem, points, partial(solve_points, count=count)), start
+            np.isnan(start),
+            starts.from_responses(problem, points, partial(solve_points, count=count)),
+            start,
         )
     kinds = (points.alpha > 0).astype(int) + (points.alpha * points.l1_ratio > 0)
     if (kinds == kinds[0]).all():
         results = _solve_alike(problem, points, start, count)
     for index in [] if results else [np.flatnonzero(kinds == kind) for kind in np.unique(kinds)]:
-        put(results, index, _solve_alike(problem, points.take(index), start[index], count), points.size)
+        put(
+            results,
+            index,
+            _solve_alike(problem, points.take(index), start[index], count),
+            points.size,
+        )
     if (results["status"] == Status.INVALID_START.code).any():
         problem.check_finite()
         starts.rescue(problem, points, results, partial(_solve_alike, count=count))
@@ -59,17 +68,23 @@ def _drop_idle_bounds(problem: Problem, points: Points, results: Arrays, count: 
 def _solve_alike(problem: Problem, points: Points, start: np.ndarray, count: int) -> Arrays:
     plan = choose(problem, points, count)
     if plan.stages and 1 < points.size * 4 <= plan.width:
-        plan = choose(problem, points, points.size)._replace(history=0)  # idle lanes would cost more than new programs
+        plan = choose(problem, points, points.size)._replace(
+            history=0
+        )  # idle lanes would cost more than new programs
     if plan.stages or plan.screens or plan.products:
         return in_waves(problem, points, start, plan, _solve_group)
     return in_loops(problem, points, start, plan)
 
 
-def _solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan, relay: Relay, name: str) -> Arrays:
+def _solve_group(
+    problem: Problem, group: Points, start: np.ndarray, plan: Plan, relay: Relay, name: str
+) -> Arrays:
     """One group of lanes, side by side."""
     if plan.screens:
 
-        def restricted(problem: Problem, group: Points, start: np.ndarray, least_tol: float) -> Arrays:
+        def restricted(
+            problem: Problem, group: Points, start: np.ndarray, least_tol: float
+        ) -> Arrays:
             inner = choose(problem, group, group.size, screen=False)
             tol = max(least_tol, plan.tol if inner.stages or inner.products else inner.tol)
             inner = inner._replace(width=group.size, tol=tol, history=plan.history)
@@ -86,9 +101,13 @@ def _solve_group(problem: Problem, group: Points, start: np.ndarray, plan: Plan,
         # The face is ill conditioned, as when a fit nearly interpolates, and only Newton steps on it cope with that.
         stages = tuple(stage for stage in plan.stages if stage.exact) or plan.stages
         plan = plan._replace(products=False, stages=stages, max_iter=plan.max_iter - quick.max_iter)
-        start = np.where((results["status"] == Status.SEPARATION.code)[:, None], start, results["coef"])
+        start = np.where(
+            (results["status"] == Status.SEPARATION.code)[:, None], start, results["coef"]
+        )
         rest = _solve_group(problem, group, start, plan, relay, name)
         return rest | {"n_iter": rest["n_iter"] + results["n_iter"]}
     if not plan.stages:
         return in_one_loop(problem, group, start, plan, np.full(group.size, plan.max_iter))
-    return descend(problem.task(group), problem.penalty(group), start, plan, problem.monitor, name, relay)
+    return descend(
+        problem.task(group), problem.penalty(group), start, plan, problem.monitor, name, relay
+    )

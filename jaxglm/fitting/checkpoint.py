@@ -38,7 +38,9 @@ def _plain(value: Any) -> Any:
     """A value as arrays and numbers. A schedule is known by what it computes."""
     if isinstance(value, Matrix):
         indexed = value.indexed
-        return value.dense, (indexed.data, indexed.indices, indexed.indptr) if is_sparse(indexed) else indexed
+        return value.dense, (indexed.data, indexed.indices, indexed.indptr) if is_sparse(
+            indexed
+        ) else indexed
     if hasattr(value, "coef") or hasattr(value, "to_numpy"):
         value = np.asarray(getattr(value, "coef", value))
     if isinstance(value, np.ndarray) and value.dtype == object:
@@ -61,7 +63,11 @@ def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[st
     options, likelihood, schema = problem.options, problem.likelihood, problem.schema
     # A setting at its default is left out, so that a later release may add settings.
     parts = {f.name: getattr(options, f.name) for f in fields(options) if f.name not in _INDIRECT}
-    parts = {name: value for name, value in parts.items() if not np.isscalar(value) or value != getattr(Options, name)}
+    parts = {
+        name: value
+        for name, value in parts.items()
+        if not np.isscalar(value) or value != getattr(Options, name)
+    }
     family, loss = likelihood.family, None
     if "custom" in (family.name, likelihood.link_name):
         unset = {name: 1.5 for name, value in family.params.items() if value is None}
@@ -73,7 +79,11 @@ def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[st
         "solver": _solver(problem),
         "validation": problem.validation and problem.validation.data,
     }
-    return {name: digest(jax.tree.map(_plain, value)) for name, value in parts.items() if value is not None}
+    return {
+        name: digest(jax.tree.map(_plain, value))
+        for name, value in parts.items()
+        if value is not None
+    }
 
 
 @contextlib.contextmanager

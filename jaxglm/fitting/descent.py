@@ -34,13 +34,21 @@ def _too_slow(trail: list[np.ndarray], lanes: np.ndarray, passes: float) -> bool
     return len(trail) > 4 * passes or not hopeful[lanes].all()
 
 
-def _unbounded(state: newton.State, initial: DiagonalModel, last: DiagonalModel, penalty: Penalty) -> newton.State:
+def _unbounded(
+    state: newton.State, initial: DiagonalModel, last: DiagonalModel, penalty: Penalty
+) -> newton.State:
     """Without a Hessian, separation shows as a column whose curvature has vanished while its slope has not."""
-    before, after = (np.asarray(model.spread).reshape(state.coef.shape) for model in (initial, last))
-    running_off = penalty.unpenalised & (after < 1e-4 * before) & (np.abs(state.gradient) > 0.1 * after)
+    before, after = (
+        np.asarray(model.spread).reshape(state.coef.shape) for model in (initial, last)
+    )
+    running_off = (
+        penalty.unpenalised & (after < 1e-4 * before) & (np.abs(state.gradient) > 0.1 * after)
+    )
     found = running_off.any(axis=1)
     step = np.where(found[:, None], running_off * -np.sign(state.gradient), state.step)
-    return state._replace(step=step, status=np.where(found, np.int32(Status.SEPARATION.code), state.status))
+    return state._replace(
+        step=step, status=np.where(found, np.int32(Status.SEPARATION.code), state.status)
+    )
 
 
 @dataclass
@@ -51,7 +59,11 @@ class Descent:
     latest: Any = None  # the last model
 
     def __post_init__(self) -> None:
-        self.task, self.penalty, self.null = self.modeller.task, self.modeller.penalty, self.modeller.null
+        self.task, self.penalty, self.null = (
+            self.modeller.task,
+            self.modeller.penalty,
+            self.modeller.null,
+        )
 
     def _trusts(self, stage: Stage, model: Any) -> bool:
         """A sample or float32 may see a dependence that is not there, and only the full Hessian sees one as R does."""
@@ -67,7 +79,9 @@ class Descent:
         if stage.exact:
             # Once Newton's steps shrink quickly, the last Hessian is nearly as good as a new one.
             lanes, bar = running(state), 0.05 if self.plan.thrifty else 1e-3
-            near = (np.asarray(state.decrement) < bar**2 * np.asarray(state.dispersion))[lanes].all()
+            near = (np.asarray(state.decrement) < bar**2 * np.asarray(state.dispersion))[
+                lanes
+            ].all()
             known = count > 1 or near or self.task.lanes.likelihood.value.quadratic
             quick = known and (np.asarray(state.contraction)[lanes] < bar).all()
             return not quick or bool(np.asarray(state.expected)[lanes].any())
@@ -75,7 +89,11 @@ class Descent:
         if stage.model == "dense" or stage.warms_up or not doubling or count == 6:
             return False
         # An early refresh pays where it is cheap beside a pass: a diagonal, or one Gram matrix for a whole cold batch.
-        return count > 2 or stage.model == "diagonal" or (self.task.points.size > 1 and not self.modeller.warm)
+        return (
+            count > 2
+            or stage.model == "diagonal"
+            or (self.task.points.size > 1 and not self.modeller.warm)
+        )
 
     def _needs_last_look(self, stage: Stage, made_at: Any, trial: Any) -> bool:
         """Whether the model is too old to end the stage."""
@@ -83,7 +101,9 @@ class Descent:
             return False
         if stage.model == "diagonal":
             return not self.penalty.ridge[:, 1:].all()
-        return not (self.plan.stages[0].warms_up and self.modeller.still_holds(stage, made_at, trial))
+        return not (
+            self.plan.stages[0].warms_up and self.modeller.still_holds(stage, made_at, trial)
+        )
 
     def _may_be_separated(self, state: newton.State) -> bool:
         step = np.where(np.abs(np.asarray(state.step)) > 1e-3, state.step, 0)
@@ -109,7 +129,10 @@ class Descent:
                     state = self._init(self.null.coef)
                     continue
                 if not models or np.isfinite(values[lanes]).any():
-                    models[1:], made_at = [modeller.model(stage, state, sums, count == 0)], state.trial
+                    models[1:], made_at = (
+                        [modeller.model(stage, state, sums, count == 0)],
+                        state.trial,
+                    )
                     if not self._trusts(stage, models[-1]) and np.isfinite(values).all():
                         break
             new = modeller.step(stage, state, sums, models[-1], tol, max_iter, rebuild)
@@ -118,31 +141,54 @@ class Descent:
                 models[1:] = [modeller.model(stage, state, sums, False)]
                 if not self._trusts(stage, models[-1]):
                     break
-                new = modeller.step(stage, state, sums, models[-1], 3 * tol, max_iter, True)  # a sample has noise
-            if stopping and stage.sampled and stage.model == "dense" and self._may_be_separated(new):
+                new = modeller.step(
+                    stage, state, sums, models[-1], 3 * tol, max_iter, True
+                )  # a sample has noise
+            if (
+                stopping
+                and stage.sampled
+                and stage.model == "dense"
+                and self._may_be_separated(new)
+            ):
                 break  # only the full Hessian can tell
             # A model that was made at a rejected trial is of no use.
             redo = rebuild and bool(np.asarray(new.rejections)[lanes].any())
             state, count = new, count + 1
             with np.errstate(all="ignore"):
-                trail.append(np.log(np.asarray(state.decrement) / np.asarray(state.dispersion) / tol**2))
+                trail.append(
+                    np.log(np.asarray(state.decrement) / np.asarray(state.dispersion) / tol**2)
+                )
         self.latest = models[-1] if models else None
         state = self.task.source.layout.devices.fetch(state)
-        return _unbounded(state, models[0], models[-1], self.penalty) if stage.model == "diagonal" and models else state
+        return (
+            _unbounded(state, models[0], models[-1], self.penalty)
+            if stage.model == "diagonal" and models
+            else state
+        )
 
     def _feasible(self, coef: np.ndarray) -> np.ndarray:
-        return coef if self.penalty.lower is None else np.clip(coef, self.penalty.lower, self.penalty.upper)
+        return (
+            coef
+            if self.penalty.lower is None
+            else np.clip(coef, self.penalty.lower, self.penalty.upper)
+        )
 
     def _init(self, coef: np.ndarray) -> newton.State:
         return newton.init(self._feasible(coef), MEMORY, self.plan.history)
 
-    def _restart(self, state: newton.State, lanes: np.ndarray, from_null: np.ndarray) -> newton.State:
-        return newton.restart(state, lanes, np.where(from_null[:, None], self._feasible(self.null.coef), state.coef))
+    def _restart(
+        self, state: newton.State, lanes: np.ndarray, from_null: np.ndarray
+    ) -> newton.State:
+        return newton.restart(
+            state, lanes, np.where(from_null[:, None], self._feasible(self.null.coef), state.coef)
+        )
 
     def _piloted(self, start: np.ndarray, sample: Source) -> np.ndarray:
         """A start from a quick fit to the sample, which stops well within its own noise."""
         stage = Stage("dense", 2, rough=self.plan.stages[0].rough)
-        plan = self.plan._replace(stages=(stage,), thrifty=False, max_iter=5, history=self.plan.history or 1)
+        plan = self.plan._replace(
+            stages=(stage,), thrifty=False, max_iter=5, history=self.plan.history or 1
+        )
         pilot = Descent(replace(self.modeller, task=self.task._replace(source=sample)), plan)
         state = pilot.run_stage(stage, pilot._init(start), (start.shape[1] / sample.n_rows) ** 0.5)
         at_null = float(state.history[0, 0])
@@ -151,9 +197,14 @@ class Descent:
             return start
         # A sample knows little of a column that only a few of its rows have: neither its effect nor its curvature.
         diagonal = np.diagonal(np.asarray(pilot.latest.matrix), axis1=1, axis2=2)
-        rare = diagonal * sample.n_rows < RARE_ROWS * np.asarray(pilot.latest.stiffness) / self.modeller.classes
+        rare = (
+            diagonal * sample.n_rows
+            < RARE_ROWS * np.asarray(pilot.latest.stiffness) / self.modeller.classes
+        )
         if rare.any():
-            self.plan = self.plan._replace(stages=tuple(stage for stage in self.plan.stages if not stage.sampled))
+            self.plan = self.plan._replace(
+                stages=tuple(stage for stage in self.plan.stages if not stage.sampled)
+            )
         return np.where(rare, start, state.coef)
 
     def run(self, start: np.ndarray) -> Arrays:
@@ -166,7 +217,9 @@ class Descent:
         for stage, following in zip(stages, (*stages[1:], None), strict=True):
             # A stage that Newton's method will follow stops short, where separation is still plain to see.
             ending = np.maximum(tol, 1e-5) if following and following.confirms else tol
-            state = self.run_stage(stage, state, np.maximum(tol, WARM_UP_TOL) if stage.warms_up else ending)
+            state = self.run_stage(
+                stage, state, np.maximum(tol, WARM_UP_TOL) if stage.warms_up else ending
+            )
             if stage.confirms and (again := state.aliased.any(axis=1)).any():
                 # So far out, a separated column looks aliased. From the start it does not.
                 state = self.run_stage(stage, self._restart(state, again, again), ending)
@@ -181,18 +234,41 @@ class Descent:
 
 
 def descend(
-    task: Task, penalty: Penalty, start: np.ndarray, plan: Plan, monitor: Monitor, name: str, relay: Relay
+    task: Task,
+    penalty: Penalty,
+    start: np.ndarray,
+    plan: Plan,
+    monitor: Monitor,
+    name: str,
+    relay: Relay,
 ) -> Arrays:
     source, first, yes = task.source, plan.stages[0], np.ones(len(start), bool)
     sample = source.sample(plan.sample) if plan.sample else None
-    if isinstance(source, Memory) and isinstance(sample, Memory) and first.model == "dense" and first.sampled:
+    if (
+        isinstance(source, Memory)
+        and isinstance(sample, Memory)
+        and first.model == "dense"
+        and first.sampled
+    ):
         sample.compile_ahead(
-            passes.sums, task.lanes, start, yes, curvature="dense", rough=first.rough, convex=not penalty.smooth
+            passes.sums,
+            task.lanes,
+            start,
+            yes,
+            curvature="dense",
+            rough=first.rough,
+            convex=not penalty.smooth,
         )
         source.compile_ahead(passes.sums, task.lanes, start, yes)
     width = start.shape[1] // int(np.prod(task.lanes.likelihood.value.shape))
     # A stream's sample gives a good enough start, unless it has missed every one of some rare response.
-    null = task._replace(source=source.sample(2**16)).null(width) if isinstance(source, Stream) else None
+    null = (
+        task._replace(source=source.sample(2**16)).null(width)
+        if isinstance(source, Stream)
+        else None
+    )
     null = task.null(width) if null is None or null.on_edge.any() or not null.weight.all() else null
     warm = not np.isnan(start).any()
-    return Descent(Modeller(task, penalty, null, monitor, name, sample, relay, warm), plan).run(start)
+    return Descent(Modeller(task, penalty, null, monitor, name, sample, relay, warm), plan).run(
+        start
+    )

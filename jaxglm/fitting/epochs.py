@@ -24,17 +24,28 @@ from jaxglm.objective.lanes import Lanes, over_lanes
 from jaxglm.objective.objective import Objective
 from jaxglm.objective.sources import Memory
 from jaxglm.objective.stream import Stream
-from jaxglm.solvers.optimizers import REQUIRED, RUN_SETTINGS, Optimizer, as_builder, can_trace, hyperparameters
+from jaxglm.solvers.optimizers import (
+    REQUIRED,
+    RUN_SETTINGS,
+    Optimizer,
+    as_builder,
+    can_trace,
+    hyperparameters,
+)
 from jaxglm.solvers.status import Status
 from jaxglm.solvers.training import Recipe, Setup, State, Trainer, Window
 
 FULL_BATCH_EPOCHS, MINIBATCH_EPOCHS = 2000, 10
-ROUND_SECONDS = 1.0  # between chances for the host to show progress, save a checkpoint, or see Ctrl-C
+ROUND_SECONDS = (
+    1.0  # between chances for the host to show progress, save a checkpoint, or see Ctrl-C
+)
 
 
 @program(0, 1)
 def _init(recipe: Recipe, epochs: int, setup: Setup, start: Any) -> State:
-    return over_lanes(lambda setup, start: Trainer(recipe, setup).init(start, epochs), len(start), setup, start)
+    return over_lanes(
+        lambda setup, start: Trainer(recipe, setup).init(start, epochs), len(start), setup, start
+    )
 
 
 @program(0)
@@ -48,39 +59,60 @@ def _coef(recipe: Recipe, setup: Setup, state: State) -> tuple[Any, Any]:
 
 @program(0, 1)
 def _run(
-    recipe: Recipe, mesh: Mesh | None, placed: Any, lanes: Lanes, setup: Setup, state: State, window: Window
+    recipe: Recipe,
+    mesh: Mesh | None,
+    placed: Any,
+    lanes: Lanes,
+    setup: Setup,
+    state: State,
+    window: Window,
 ) -> State:
     def local(placed: Any, lanes: Lanes, setup: Setup, state: State, window: Window) -> State:
         (rows, origin), held_out = placed
-        meet, width = functools.partial(lax.psum, axis_name="rows") if mesh else lambda sums: sums, len(lanes.fold)
+        meet, width = (
+            functools.partial(lax.psum, axis_name="rows") if mesh else lambda sums: sums,
+            len(lanes.fold),
+        )
 
         def one(lane: Lanes, setup: Setup, state: State) -> State:
             validation = held_out and Objective(held_out[0], lane._replace(own={}), width)
-            return Trainer(recipe, setup).run(state, Objective(rows, lane, width), validation, window, origin[0], meet)
+            return Trainer(recipe, setup).run(
+                state, Objective(rows, lane, width), validation, window, origin[0], meet
+            )
 
         return over_lanes(one, width, lanes, setup, state)
 
     if mesh is not None:
         specs = (PartitionSpec("rows"), *[PartitionSpec()] * 4)
-        local = jax.shard_map(local, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False)
+        local = jax.shard_map(
+            local, mesh=mesh, in_specs=specs, out_specs=PartitionSpec(), check_vma=False
+        )
     return local(placed, lanes, setup, state, window)
 
 
 def _placed(source: Memory) -> tuple[Any, np.ndarray]:
     """The pieces as one array per leaf, sharded by rows, each with the number of its first row; and their sizes."""
-    devices, sizes = source.layout.devices, [piece.where.stop - piece.where.start for piece in source.pieces]
+    devices, sizes = (
+        source.layout.devices,
+        [piece.where.stop - piece.where.start for piece in source.pieces],
+    )
     everyone = devices.gather(sizes)
     before = sum(map(sum, everyone[: jax.process_index()])) if devices.across_hosts else 0
     trees = [(piece.rows, np.array([before + piece.where.start])) for piece in source.pieces]
 
     def join(*leaves: Any) -> Any:
         shape = (len(devices.all) * len(leaves[0]), *leaves[0].shape[1:])
-        shards = [jax.device_put(leaf, piece.device) for leaf, piece in zip(leaves, source.pieces, strict=True)]
+        shards = [
+            jax.device_put(leaf, piece.device)
+            for leaf, piece in zip(leaves, source.pieces, strict=True)
+        ]
         return jax.make_array_from_single_device_arrays(
             shape, NamedSharding(devices.mesh, PartitionSpec("rows")), shards
         )
 
-    return trees[0] if len(devices.all) == 1 else jax.tree.map(join, *trees), np.concatenate(everyone)
+    return trees[0] if len(devices.all) == 1 else jax.tree.map(join, *trees), np.concatenate(
+        everyone
+    )
 
 
 def run_length(problem: Problem, settings: dict[str, Any]) -> tuple[int | None, int, int]:
@@ -98,7 +130,9 @@ class _Runs:
     def __init__(self, problem: Problem, fixed: dict[str, Any], traced: list[str]) -> None:
         self.problem, options, source = problem, problem.options, problem.source
         size, self.epochs, steps = run_length(problem, fixed)
-        self.seed, _, epochs, self.patience = (fixed.pop(key, getattr(options, key)) for key in RUN_SETTINGS)
+        self.seed, _, epochs, self.patience = (
+            fixed.pop(key, getattr(options, key)) for key in RUN_SETTINGS
+        )
         self.open_ended = epochs is None and size is None
         builder = as_builder(options.solver)
         if options.learning_rate is not None and "learning_rate" not in {*fixed, *traced}:
@@ -106,8 +140,13 @@ class _Runs:
         _check_arguments(builder, {*fixed, *traced})
         optimizer = Optimizer.of(builder, fixed, traced, steps)
         _check_pairing(problem, optimizer, size)
-        self.recipe = Recipe(optimizer, size, None, source.layout.intercept, problem.likelihood.shape)
-        self.traced, self.tol = traced, options.tol or (1e-8 if problem.dtype == np.float64 else 1e-5)
+        self.recipe = Recipe(
+            optimizer, size, None, source.layout.intercept, problem.likelihood.shape
+        )
+        self.traced, self.tol = (
+            traced,
+            options.tol or (1e-8 if problem.dtype == np.float64 else 1e-5),
+        )
 
     def _windows(self, task: Task, epoch: int) -> Iterator[tuple[Memory, bool]]:
         """The epoch's windows, and whether each is the last. A process that runs out of rows brings empty ones."""
@@ -123,7 +162,9 @@ class _Runs:
             yield window, not more
             if not more:
                 return
-            window = following or (empty := empty or source.window(source.kept.take(slice(0)), size or 0))
+            window = following or (
+                empty := empty or source.window(source.kept.take(slice(0)), size or 0)
+            )
 
     def _advance(self, task: Task, setup: Setup, state: State, first: int, stop: int) -> State:
         problem, devices, size = self.problem, task.source.layout.devices, self.recipe.batch_size
@@ -135,8 +176,12 @@ class _Runs:
             if mesh is not None and size is not None:
                 # A device's share of a minibatch is random; eight deviations above its mean are never reached.
                 mean = size * sizes.max() / max(sizes.sum(), 1)
-                recipe = recipe._replace(device_rows=min(size, 64 * math.ceil((mean + 8 * mean**0.5 + 8) / 64)))
-            window = Window(first, stop, number, closes, np.uint32(self.seed), sizes.sum(), task.source.n_rows)
+                recipe = recipe._replace(
+                    device_rows=min(size, 64 * math.ceil((mean + 8 * mean**0.5 + 8) / 64))
+                )
+            window = Window(
+                first, stop, number, closes, np.uint32(self.seed), sizes.sum(), task.source.n_rows
+            )
             lanes = task.lanes._replace(own=source.pieces[0].own)
             state = jax.block_until_ready(
                 _run(recipe, mesh, (placed, held_out), lanes, setup, state, window, effort=effort)
@@ -152,9 +197,13 @@ class _Runs:
         limits = np.full(width, self.tol, dtype), np.full(width, self.patience or 2**30)
         setup = Setup(hyper, basis, problem.penalty(points), task.null(mean.shape[1]), *limits)
         state = _init(self.recipe, self.epochs, setup, start)
-        alike = problem.members is None and not points.params and (points.fold == points.fold[0]).all()
+        alike = (
+            problem.members is None and not points.params and (points.fold == points.fold[0]).all()
+        )
         coef = np.asarray(_coef(self.recipe, setup, state)[0])[: 1 if alike else width]
-        initial = problem.task(points.take(slice(len(coef)))).total(passes.sums, coef, np.ones(len(coef), bool))
+        initial = problem.task(points.take(slice(len(coef)))).total(
+            passes.sums, coef, np.ones(len(coef), bool)
+        )
 
         epoch, state = monitor.resume(name, state)
         stride = 1
@@ -165,31 +214,47 @@ class _Runs:
             monitor.advance(stop - epoch, "epoch")
             monitor.keep(name, epoch := stop, state)
             if isinstance(task.source, Memory):
-                quick = min(task.source.layout.devices.gather(ROUND_SECONDS / (time.monotonic() - began + 1e-6)))
+                quick = min(
+                    task.source.layout.devices.gather(
+                        ROUND_SECONDS / (time.monotonic() - began + 1e-6)
+                    )
+                )
                 stride = max(int(stride * min(quick, 8)), 1)
         return self._judge(task, setup, jax.tree.map(np.asarray, state), initial)
 
     def _judge(self, task: Task, setup: Setup, state: State, initial: passes.Sums) -> Arrays:
         problem, points = self.problem, task.points
         coef, penalty = map(np.array, _coef(self.recipe, setup, state))
-        sums, initial = jax.tree.map(np.array, (task.total(passes.sums, coef, np.ones(points.size, bool)), initial))
+        sums, initial = jax.tree.map(
+            np.array, (task.total(passes.sums, coef, np.ones(points.size, bool)), initial)
+        )
         results = {
             "coef": coef,
             "step": 0 * coef,
             "aliased": np.zeros(coef.shape, bool),
             "flat": np.array(setup.null.flat),
         }
-        results |= {"loss": sums["loss"], "weight": sums["weight"], "value": sums["loss"] / sums["weight"] + penalty}
+        results |= {
+            "loss": sums["loss"],
+            "weight": sums["weight"],
+            "value": sums["loss"] / sums["weight"] + penalty,
+        }
         unfinished = Status.MAX_ITER if self.open_ended else Status.FINISHED
-        status = np.where(state.status == Status.RUNNING.code, np.int32(unfinished.code), state.status)
+        status = np.where(
+            state.status == Status.RUNNING.code, np.int32(unfinished.code), state.status
+        )
         # A run that stayed finite has still diverged if it ends worse than it began by more than all the noise.
         blown = ~(sums["loss"] - initial["loss"] <= initial["spread"] / setup.null.stiffness)
         status[blown] = Status.DIVERGED.code
         # A small gradient proves nothing on collinear columns, so the Newton decrement has the last word.
         near = np.flatnonzero(np.isin(status, [Status.CONVERGED.code, unfinished.code]))
         if self.recipe.batch_size is None and len(near):
-            options = replace(problem.options, solver="auto", max_iter=0, tol=max(30 * self.tol, 1e-5))
-            checked = solve_points(replace(problem, options=options), points.take(near), coef[near], points.size)
+            options = replace(
+                problem.options, solver="auto", max_iter=0, tol=max(30 * self.tol, 1e-5)
+            )
+            checked = solve_points(
+                replace(problem, options=options), points.take(near), coef[near], points.size
+            )
             good = checked.pop("status") == Status.CONVERGED.code
             put(results, near[good], {key: checked[key][good] for key in results}, points.size)
             status[status == Status.CONVERGED.code] = Status.STALLED.code
@@ -204,14 +269,20 @@ def _check_arguments(builder: Any, given: set[str]) -> None:
             f"{name} is set, but the solver does not take it: an optimizer that is already built has its own. "
             "Pass the function that builds it, such as optax.adam, or its name."
         )
-    for name in (name for name, default in takes.items() if default is REQUIRED and name not in given):
-        raise ValueError(f"The solver function needs {name}. Give it a default, or put it in a sweep's grid.")
+    for name in (
+        name for name, default in takes.items() if default is REQUIRED and name not in given
+    ):
+        raise ValueError(
+            f"The solver function needs {name}. Give it a default, or put it in a sweep's grid."
+        )
 
 
 def _check_pairing(problem: Problem, optimizer: Optimizer, batch_size: int | None) -> None:
     source = problem.source
     if problem.members is not None and len(source.layout.devices.all) > 1:
-        raise ValueError("With an optax solver, the bootstrap and fit_many need all the rows on one device.")
+        raise ValueError(
+            "With an optax solver, the bootstrap and fit_many need all the rows on one device."
+        )
     if optimizer.searches and (batch_size or isinstance(source, Stream)):
         raise ValueError(
             "L-BFGS and line searches need the full batch in memory: on minibatches they would chase noise. "
@@ -222,9 +293,15 @@ def _check_pairing(problem: Problem, optimizer: Optimizer, batch_size: int | Non
 def _check_penalty(problem: Problem, points: Points, optimizer: Optimizer) -> None:
     lasso = (points.alpha * points.l1_ratio).any()
     if lasso and problem.terms.groups is not None:
-        raise ValueError("An optax optimizer cannot solve a group lasso exactly. Use solver='auto' or 'lbfgs'.")
-    if (optimizer.searches or optimizer.tracks_parameters) and (lasso or problem.terms.lower is not None):
-        raise ValueError("This optimizer knows nothing of an L1 penalty or of bounds. Use solver='lbfgs' or 'auto'.")
+        raise ValueError(
+            "An optax optimizer cannot solve a group lasso exactly. Use solver='auto' or 'lbfgs'."
+        )
+    if (optimizer.searches or optimizer.tracks_parameters) and (
+        lasso or problem.terms.lower is not None
+    ):
+        raise ValueError(
+            "This optimizer knows nothing of an L1 penalty or of bounds. Use solver='lbfgs' or 'auto'."
+        )
 
 
 def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
@@ -233,20 +310,33 @@ def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
     first = {key: values.tolist()[0] for key, values in points.training.items()}
     steps = run_length(problem, first)[2]
     first = {key: value for key, value in first.items() if key not in RUN_SETTINGS}
-    traced = [key for key in first if points.training[key].dtype.kind == "f" and can_trace(builder, first, key, steps)]
+    traced = [
+        key
+        for key in first
+        if points.training[key].dtype.kind == "f" and can_trace(builder, first, key, steps)
+    ]
     fixed = {key: values.tolist() for key, values in points.training.items() if key not in traced}
     alike: dict[tuple, list[int]] = {}
     for k, lasso in enumerate(points.alpha * points.l1_ratio > 0):
         alike.setdefault((lasso, *(values[k] for values in fixed.values())), []).append(k)
-    work = [(_Runs(problem, dict(zip(fixed, key[1:], strict=True)), traced), np.array(ks)) for key, ks in alike.items()]
+    work = [
+        (_Runs(problem, dict(zip(fixed, key[1:], strict=True)), traced), np.array(ks))
+        for key, ks in alike.items()
+    ]
     for runs, lanes in work:
         _check_penalty(problem, points.take(lanes), runs.recipe.optimizer)
 
     def train(item: tuple[_Runs, np.ndarray]) -> Arrays:
         runs, index = item
         group = points.take(index)
-        key = (group._replace(training={k: group.training[k] for k in traced}), runs.recipe.optimizer.text, index)
-        part = problem.monitor.recall("runs", key, functools.partial(runs.train, group, start[index]))
+        key = (
+            group._replace(training={k: group.training[k] for k in traced}),
+            runs.recipe.optimizer.text,
+            index,
+        )
+        part = problem.monitor.recall(
+            "runs", key, functools.partial(runs.train, group, start[index])
+        )
         margins = [(0, 0), (0, 0), (0, max(runs.epochs for runs, _ in work) - runs.epochs)]
         return part | {"history": np.pad(part["history"], margins, constant_values=np.nan)}
 
@@ -256,8 +346,12 @@ def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
     for runs, lanes in work:
         numbers = 12 * problem.size + 6 * (runs.recipe.batch_size or 0) * problem.classes
         most = int(np.clip(-(-points.size // CORES), 16, 128)) if threaded else 128
-        items += [(runs, index) for index in groups(lanes, problem.width(len(lanes), numbers, most))]
+        items += [
+            (runs, index) for index in groups(lanes, problem.width(len(lanes), numbers, most))
+        ]
     results: Arrays = {}
-    for (_, index), part in zip(items, (concurrently if threaded else map)(train, items), strict=True):
+    for (_, index), part in zip(
+        items, (concurrently if threaded else map)(train, items), strict=True
+    ):
         put(results, index, part, points.size)
     return results

@@ -14,7 +14,12 @@ from jaxglm.solvers.status import Status
 
 
 def in_one_loop(
-    problem: Problem, group: Points, start: np.ndarray, plan: Plan, limits: np.ndarray, stragglers: int = 0
+    problem: Problem,
+    group: Points,
+    start: np.ndarray,
+    plan: Plan,
+    limits: np.ndarray,
+    stragglers: int = 0,
 ) -> Arrays:
     """Lanes side by side, each with its limit of iterations, until only so many `stragglers` are still running."""
     task, tol = problem.task(group), np.full(group.size, plan.tol, problem.dtype)
@@ -25,15 +30,27 @@ def in_one_loop(
     return task.source.layout.devices.fetch(result)
 
 
-def in_loops(problem: Problem, points: Points, start: np.ndarray, plan: Plan, spent: Any = 0) -> Arrays:
+def in_loops(
+    problem: Problem, points: Points, start: np.ndarray, plan: Plan, spent: Any = 0
+) -> Arrays:
     """Group by group. Lanes that lag behind their groups are regrouped once, with the iterations `spent`."""
-    width, monitor, limits = plan.width, problem.monitor, np.full(points.size, plan.max_iter) - spent
+    width, monitor, limits = (
+        plan.width,
+        problem.monitor,
+        np.full(points.size, plan.max_iter) - spent,
+    )
     stragglers = width // 8 if points.size > 4 * width and not np.ndim(spent) else 0
 
     def solve(index: np.ndarray) -> Arrays:
-        group, begin, most = points if width == points.size == 1 else points.take(index), start[index], limits[index]
+        group, begin, most = (
+            points if width == points.size == 1 else points.take(index),
+            start[index],
+            limits[index],
+        )
         result = monitor.recall(
-            "fits", (group, begin, most), lambda _: in_one_loop(problem, group, begin, plan, most, stragglers)
+            "fits",
+            (group, begin, most),
+            lambda _: in_one_loop(problem, group, begin, plan, most, stragglers),
         )
         monitor.advance(index[-1] - index[0] + 1, "fit")
         return result
@@ -41,6 +58,8 @@ def in_loops(problem: Problem, points: Points, start: np.ndarray, plan: Plan, sp
     monitor.expect(points.size, "fit")
     results = problem.in_groups(solve, points.size, width, compiled=True)
     if stragglers and len(slow := np.flatnonzero(results["status"] == Status.RUNNING.code)):
-        rest = in_loops(problem, points.take(slow), results["coef"][slow], plan, results["n_iter"][slow])
+        rest = in_loops(
+            problem, points.take(slow), results["coef"][slow], plan, results["n_iter"][slow]
+        )
         put(results, slow, rest | {"n_iter": rest["n_iter"] + results["n_iter"][slow]}, points.size)
     return results

@@ -16,12 +16,24 @@ from jaxglm.objective.lanes import Common, Lanes, full_precision, over_lanes
 from jaxglm.objective.sources import Source
 from jaxglm.penalty import Penalty
 from jaxglm.solvers import newton
-from jaxglm.solvers.curvature import ArrowModel, Columns, DenseModel, DiagonalModel, Model, SharedModel
+from jaxglm.solvers.curvature import (
+    ArrowModel,
+    Columns,
+    DenseModel,
+    DiagonalModel,
+    Model,
+    SharedModel,
+)
 from jaxglm.solvers.start import Null, pinned
 from jaxglm.solvers.status import Status
 
 FIRST_ORDER = ("weight", "loss", "spread", "gradient")
-WATCHED = ("status", "decrement", "dispersion", "rejections")  # what the host reads of the state at every step
+WATCHED = (
+    "status",
+    "decrement",
+    "dispersion",
+    "rejections",
+)  # what the host reads of the state at every step
 
 
 @program(0)
@@ -81,7 +93,9 @@ class Modeller:
             return _mapped(function, *args, effort="none")
         return _mapped(function, *args, effort="some" if self.task.points.size == 1 else "full")
 
-    def _pass(self, source: Source, lanes: Lanes, coef: Any, expected: Any, **request: Any) -> passes.Sums:
+    def _pass(
+        self, source: Source, lanes: Lanes, coef: Any, expected: Any, **request: Any
+    ) -> passes.Sums:
         request |= {"convex": not self.penalty.smooth} if request else {}
         inputs = (coef, expected, request, source.n_rows)
         sums = self.monitor.recall(
@@ -121,20 +135,30 @@ class Modeller:
             columns = self._shared_columns(stage, source)
             return self._mapped(_shared, sums, self.penalty, columns)._replace(columns=columns)
         if "stiffness" not in sums:
-            sums = self._pass(source, lanes, state.trial, yes, curvature=stage.model, rough=stage.rough)
+            sums = self._pass(
+                source, lanes, state.trial, yes, curvature=stage.model, rough=stage.rough
+            )
         if stage.model == "diagonal":
-            return self._mapped(DiagonalModel.build, sums, self.penalty, self._each(source.layout.intercept))
+            return self._mapped(
+                DiagonalModel.build, sums, self.penalty, self._each(source.layout.intercept)
+            )
         if stage.model == "arrow":
-            order = np.append(np.arange(source.layout.intercept), source.layout.intercept + source.shape.positions)
+            order = np.append(
+                np.arange(source.layout.intercept), source.layout.intercept + source.shape.positions
+            )
             orders = np.tile(order, (len(yes), 1))
-            return self._mapped(ArrowModel.build, sums, self.penalty, orders, state.aliased, yes & first)
+            return self._mapped(
+                ArrowModel.build, sums, self.penalty, orders, state.aliased, yes & first
+            )
         held = pinned(self.null.flat, self.penalty.unpenalised)
         return self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
 
     def still_holds(self, stage: Stage, made_at: Any, coef: Any) -> bool:
         """Whether the Hessian of the stage's rows is everywhere at least a quarter of one made earlier."""
         source = self.sample if stage.sampled and self.sample else self.task.source
-        return self.classes == 1 and not np.any(source.total(passes.softened, self.task.lanes, coef, made_at)["weight"])
+        return self.classes == 1 and not np.any(
+            source.total(passes.softened, self.task.lanes, coef, made_at)["weight"]
+        )
 
     def _lender(self, state: newton.State) -> Arrays:
         """One lane, from the middle of those still running, lends its weights to the Gram matrix that all share."""
@@ -156,13 +180,29 @@ class Modeller:
                 source.for_lane(lent["lent_lane"]),
                 self.task.lanes._replace(params=params, fold=np.array([-1])),
             )
-            gram = self._pass(source, lane, lent["lent_coef"], np.ones(1, bool), curvature="columns", rough=stage.rough)
+            gram = self._pass(
+                source,
+                lane,
+                lent["lent_coef"],
+                np.ones(1, bool),
+                curvature="columns",
+                rough=stage.rough,
+            )
             made.clear()
-            made[key] = Common(_columns(gram, lent["lent_ridge"][0], self.penalty.smooth, stage.rough))
+            made[key] = Common(
+                _columns(gram, lent["lent_ridge"][0], self.penalty.smooth, stage.rough)
+            )
         return made[key]
 
     def step(
-        self, stage: Stage, state: newton.State, sums: passes.Sums, model: Model, tol: Any, max_iter: int, fresh: bool
+        self,
+        stage: Stage,
+        state: newton.State,
+        sums: passes.Sums,
+        model: Model,
+        tol: Any,
+        max_iter: int,
+        fresh: bool,
     ) -> newton.State:
         """`newton.update` for each lane. A `fresh` model was made at the trial."""
         limits = np.asarray(tol, self.null.coef.dtype), np.int32(max_iter)
@@ -171,11 +211,19 @@ class Modeller:
         settings = newton.Settings(*map(self._each, (*limits, *flags, noise)))
         first_order = {key: sums[key] for key in FIRST_ORDER}
         state = self._mapped(_update, first_order, state, model, *self._constants, settings)
-        return state._replace(**self.task.source.layout.devices.fetch({name: getattr(state, name) for name in WATCHED}))
+        return state._replace(
+            **self.task.source.layout.devices.fetch(
+                {name: getattr(state, name) for name in WATCHED}
+            )
+        )
 
     @functools.cached_property
     def _constants(self) -> tuple[Penalty, Null]:
         """An accelerator is sent these once, rather than with each step."""
         devices = self.task.source.layout.devices
         stay = devices.on_cpu or len(devices.all) > 1
-        return (self.penalty, self.null) if stay else jax.device_put((self.penalty, self.null), devices.all[0])
+        return (
+            (self.penalty, self.null)
+            if stay
+            else jax.device_put((self.penalty, self.null), devices.all[0])
+        )

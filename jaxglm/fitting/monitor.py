@@ -50,10 +50,16 @@ class Journal:
             saved = json.loads(manifest.read_text())
             version, known = saved["format"], saved["identity"]
         except (ValueError, KeyError, TypeError):
-            raise ValueError(f"'{manifest}' is not a jaxglm checkpoint. Use another folder.") from None
+            raise ValueError(
+                f"'{manifest}' is not a jaxglm checkpoint. Use another folder."
+            ) from None
         if version > FORMAT:
-            raise ValueError(f"The checkpoint in '{folder}' is from a newer jaxglm. Upgrade, or use another folder.")
-        if changed := sorted(key for key in {*identity, *known} if identity.get(key) != known.get(key)):
+            raise ValueError(
+                f"The checkpoint in '{folder}' is from a newer jaxglm. Upgrade, or use another folder."
+            )
+        if changed := sorted(
+            key for key in {*identity, *known} if identity.get(key) != known.get(key)
+        ):
             raise ValueError(
                 f"The checkpoint in '{folder}' was made with different {', '.join(changed)}. "
                 "Undo the change to resume, or use a new folder."
@@ -111,10 +117,14 @@ class Monitor:
         """The last step that `keep` saved in every process, and the state there; or 0 and this state."""
         if self.journal is None:
             return 0, state
-        steps = set.intersection(*map(set, self.agree([int(path.stem[-9:]) for path in self.journal.under(name)])))
+        steps = set.intersection(
+            *map(set, self.agree([int(path.stem[-9:]) for path in self.journal.under(name)]))
+        )
         if not steps or (saved := self.journal.read(f"{name}-{max(steps):09}")) is None:
             return 0, state
-        return max(steps), jax.tree.unflatten(jax.tree.structure(state), [saved[f"leaf{k}"] for k in range(len(saved))])
+        return max(steps), jax.tree.unflatten(
+            jax.tree.structure(state), [saved[f"leaf{k}"] for k in range(len(saved))]
+        )
 
     def expect(self, total: int, unit: str) -> None:
         """Count in this unit from now on, unless a larger one has been set."""
@@ -128,12 +138,23 @@ class Monitor:
             return
         with self._lock:
             self._done += count * (unit == self._unit)
-            if self._bar is None and (self._progress or time.monotonic() - self._started > QUIET_SECONDS):
+            if self._bar is None and (
+                self._progress or time.monotonic() - self._started > QUIET_SECONDS
+            ):
                 from tqdm.auto import tqdm
 
-                self._bar = tqdm(unit=self._unit, desc="jaxglm", leave=False, disable=False if self._progress else None)
+                self._bar = tqdm(
+                    unit=self._unit,
+                    desc="jaxglm",
+                    leave=False,
+                    disable=False if self._progress else None,
+                )
             if self._bar is not None:
-                self._bar.total, self._bar.unit, self._bar.n = self._total or None, self._unit, self._done
+                self._bar.total, self._bar.unit, self._bar.n = (
+                    self._total or None,
+                    self._unit,
+                    self._done,
+                )
                 self._bar.refresh()
 
     def close(self, finished: bool) -> None:

@@ -10,7 +10,9 @@ from jaxglm.fitting.problem import Points, Problem
 from jaxglm.fitting.run import fit_points
 from jaxglm.objective import passes
 
-RIDGE_SHARE = 1e-3  # no alpha zeroes a ridge slope, so its path starts where one with this much lasso would
+RIDGE_SHARE = (
+    1e-3  # no alpha zeroes a ridge slope, so its path starts where one with this much lasso would
+)
 
 
 def _penalised_at_zero(problem: Problem, point: Points) -> tuple[Points, np.ndarray]:
@@ -45,7 +47,9 @@ def _lasso_top(problem: Problem, point: Points) -> float:
     if np.isnan(pull).any():
         problem.check_finite()
     if not len(pull) or not pull.max() > 0:
-        raise ValueError('alpha="auto" finds no penalised slope that would leave zero, within any bounds. Give alphas.')
+        raise ValueError(
+            'alpha="auto" finds no penalised slope that would leave zero, within any bounds. Give alphas.'
+        )
     return float(pull.max()) * (1 + np.finfo(problem.dtype).eps ** 0.5)
 
 

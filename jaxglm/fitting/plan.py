@@ -25,7 +25,9 @@ class Stage(NamedTuple):
     passes: float = np.inf  # what the next stage would cost, in gradient passes
     sampled: bool = False
     rough: bool = False  # the Gram matrix is float32
-    single: bool = False  # so are the products with X, wherever the tolerance is far above their rounding
+    single: bool = (
+        False  # so are the products with X, wherever the tolerance is far above their rounding
+    )
     warms_up: bool = False  # it only brings the next stage's start near the optimum
     confirms: bool = False  # it looks again at lanes that have converged
 
@@ -45,7 +47,9 @@ class Plan(NamedTuple):
     sample: int = 0  # rows, for sampled curvature and for a pilot fit
     pilot: bool = False
     screens: bool = False  # solve on a working set of columns
-    products: bool = False  # before any stage, a compiled loop that multiplies by the Hessian without forming it
+    products: bool = (
+        False  # before any stage, a compiled loop that multiplies by the Hessian without forming it
+    )
     thrifty: bool = False  # a Hessian costs several passes, so it is kept for longer
     fold_slack: float = 1  # times the tolerance, for fits that give only a held-out score
 
@@ -61,10 +65,17 @@ class Costs(NamedTuple):
     @classmethod
     def of(cls, problem: Problem, smooth: bool) -> "Costs":
         source, classes, size = problem.source, problem.classes, problem.size
-        dense, entries = source.shape.n_dense + 1, max(source.layout.devices.gather(source.shape.entries_per_row))
+        dense, entries = (
+            source.shape.n_dense + 1,
+            max(source.layout.devices.gather(source.shape.entries_per_row)),
+        )
         speed = 1 if source.layout.devices.on_cpu else ACCELERATOR_SPEEDUP
         gradient = 0.2 * dense + (0.03 * dense + 1.2 * entries + 4) * classes
-        gram = 0.015 * dense**2 + min(0.6 * entries**2, 0.015 * (size / classes) ** 2) + 0.5 * entries * dense
+        gram = (
+            0.015 * dense**2
+            + min(0.6 * entries**2, 0.015 * (size / classes) ** 2)
+            + 0.5 * entries * dense
+        )
         factor = 0.015 * size**3 + (0 if smooth else 100 * size**2)
         rows = source.n_rows / speed
         return cls(rows * gradient, rows * gram, rows * gram * classes**2, factor / speed)
@@ -82,21 +93,42 @@ class _Planner:
 
     def __post_init__(self) -> None:
         problem, points, source = self.problem, self.points, self.problem.source
-        self.size, self.columns, self.n_rows = problem.size, problem.size // problem.classes, source.n_rows
+        self.size, self.columns, self.n_rows = (
+            problem.size,
+            problem.size // problem.classes,
+            source.n_rows,
+        )
         self.lasso = bool((points.alpha * points.l1_ratio).any())
-        self.penalised = bool(points.alpha.all() and problem.terms.factor[problem.schema.intercept :].all())
+        self.penalised = bool(
+            points.alpha.all() and problem.terms.factor[problem.schema.intercept :].all()
+        )
         self.smooth = not self.lasso and problem.terms.lower is None
         self.rough = problem.dtype == np.float64
         self.costs = Costs.of(problem, self.smooth)
         self.one_piece = isinstance(source, Memory) and len(source.layout.devices.all) == 1
-        self.exact = [Stage("dense")] if self.size <= (LARGEST_MATRIX if self.smooth else LARGEST_HESSIAN) else []
+        self.exact = (
+            [Stage("dense")]
+            if self.size <= (LARGEST_MATRIX if self.smooth else LARGEST_HESSIAN)
+            else []
+        )
 
-    def _plan(self, stages: list[Stage], numbers: float, most: int, tol: float, **more: bool | int) -> Plan:
+    def _plan(
+        self, stages: list[Stage], numbers: float, most: int, tol: float, **more: bool | int
+    ) -> Plan:
         """`numbers` is what a lane holds in memory, and `most` the lanes that a CPU runs side by side."""
-        options, limit = self.problem.options, MAX_ITER if all(stage.exact for stage in stages) else MAX_INEXACT_ITER
+        options, limit = (
+            self.problem.options,
+            MAX_ITER if all(stage.exact for stage in stages) else MAX_INEXACT_ITER,
+        )
         tol = max(tol, 0 if self.rough else 1e-5) if options.tol is None else options.tol
         width, history = self.problem.width(self.count, numbers, most), HISTORY * (self.count == 1)
-        plan = Plan(tuple(stages), width, tol, limit if options.max_iter is None else options.max_iter, history)
+        plan = Plan(
+            tuple(stages),
+            width,
+            tol,
+            limit if options.max_iter is None else options.max_iter,
+            history,
+        )
         return plan._replace(**more)  # type: ignore[arg-type]
 
     @property
@@ -113,7 +145,9 @@ class _Planner:
     def _sample(self) -> int:
         """Enough rows for a fair Hessian, which should cost about two passes; 0 if that is too many."""
         costs, n_rows = self.costs, self.n_rows
-        rows = np.clip(5 * n_rows * costs.gradient / costs.gram, 10 * self.columns, 300 * self.columns)
+        rows = np.clip(
+            5 * n_rows * costs.gradient / costs.gram, 10 * self.columns, 300 * self.columns
+        )
         rows = bucket(int(max(rows / 1.5, n_rows / 64, 3000)))
         return rows if 5 * rows <= n_rows and self.problem.members is None else 0
 
@@ -123,14 +157,21 @@ class _Planner:
 
     def _last(self) -> list[Stage]:
         """Only a full Hessian shows all aliasing and separation, so an unpenalised fit ends on one where it can."""
-        affordable = self.costs.newton < 100 * self.costs.gradient + 3e9 and min(self.count, 32) * self.size**2 <= 2**26
+        affordable = (
+            self.costs.newton < 100 * self.costs.gradient + 3e9
+            and min(self.count, 32) * self.size**2 <= 2**26
+        )
         return [stage._replace(confirms=not self.penalised) for stage in self.exact if affordable]
 
     def choose(self, screen: bool) -> Plan:
         problem, solver, source = self.problem, self.problem.options.solver, self.problem.source
         if solver == "newton" and not self.exact:
-            raise ValueError(f"solver='newton' cannot form a {self.size} × {self.size} matrix. Use solver='auto'.")
-        if not (self.lasso and self.one_piece and problem.members is None and source.data is not None):
+            raise ValueError(
+                f"solver='newton' cannot form a {self.size} × {self.size} matrix. Use solver='auto'."
+            )
+        if not (
+            self.lasso and self.one_piece and problem.members is None and source.data is not None
+        ):
             return self._on_all_columns()
         # With so few rows, multiplying by X and Xᵀ costs little more than multiplying by XᵀX.
         squat = self.n_rows <= 4 * source.shape.n_dense and bucket(self.n_rows) <= RUN_ROWS
@@ -139,17 +180,33 @@ class _Planner:
         if screen and self.columns > np.clip(self.n_rows, 256, 1024):
             return self._plan([], 40 * self.size, 16, tol, screens=True)
         plan = self._on_all_columns()
-        plan = plan._replace(tol=max(plan.tol, tol)) if plan.stages and problem.options.tol is None else plan
+        plan = (
+            plan._replace(tol=max(plan.tol, tol))
+            if plan.stages and problem.options.tol is None
+            else plan
+        )
         return plan._replace(products=not screen and squat and self.penalised and solver == "auto")
 
     def _on_all_columns(self) -> Plan:
-        problem, costs, solver, source = self.problem, self.costs, self.problem.options.solver, self.problem.source
+        problem, costs, solver, source = (
+            self.problem,
+            self.costs,
+            self.problem.options.solver,
+            self.problem.source,
+        )
         alone = self.count == 1 or problem.members is not None
         if solver == "lbfgs":
             return self._diagonal()
-        few = alone or solver == "newton" or costs.hessian <= 2 * costs.gradient or costs.newton * self.count <= 1e7
+        few = (
+            alone
+            or solver == "newton"
+            or costs.hessian <= 2 * costs.gradient
+            or costs.newton * self.count <= 1e7
+        )
         # One fit whose Hessian is most of its work gains from the host's threads and float32 sooner.
-        short = SHORT_PASS / (4 if self.count == 1 and costs.hessian > 2 * costs.gradient and self.smooth else 1)
+        short = SHORT_PASS / (
+            4 if self.count == 1 and costs.hessian > 2 * costs.gradient and self.smooth else 1
+        )
         if self.one_piece and few and costs.newton <= short and self.size <= LARGEST_HESSIAN:
             tol = 1e-8 if self.count <= 256 else 1e-7 if self.count <= 4096 else 1e-6
             return self._plan(
@@ -161,7 +218,9 @@ class _Planner:
         if solver == "newton":
             return self._newton([])
         if self._has_arrow:
-            return self._newton([Stage("arrow")], 8 * self.size * (self.size - source.shape.last_factor))
+            return self._newton(
+                [Stage("arrow")], 8 * self.size * (self.size - source.shape.last_factor)
+            )
         if (source.shape.indexed is not None and self.columns > 1024 and self.penalised) or (
             self.columns > LARGEST_HESSIAN and (self.penalised or not self.exact)
         ):
@@ -172,25 +231,38 @@ class _Planner:
             or (problem.classes > 1 and self.size > 300)
         ):
             return self._shared()
-        stages = [Stage("dense", rough=True)] if self.rough and self.smooth and source.shape.n_dense > 16 else []
+        stages = (
+            [Stage("dense", rough=True)]
+            if self.rough and self.smooth and source.shape.n_dense > 16
+            else []
+        )
         # A pass over files costs its reading, so it may as well bring a Hessian.
         worthwhile = costs.hessian > costs.gradient and isinstance(source, Memory)
         if self.count > 1 or not worthwhile or source.shape.n_dense <= 16:
             return self._newton(stages)
         sampled = Stage("dense", self._handover, sampled=True, rough=self.rough and self.smooth)
         rows = self._sample or self.n_rows
-        if self.smooth and problem.classes == 1 and rows * costs.hessian > 10 * self.n_rows * costs.gradient:
+        if (
+            self.smooth
+            and problem.classes == 1
+            and rows * costs.hessian > 10 * self.n_rows * costs.gradient
+        ):
             # So costly a Hessian is formed once, after cheap steps have come near enough for it to hold to the end.
             plan = self._newton([Stage("diagonal", 10, warms_up=True), sampled, *stages])
             return plan._replace(sample=self._wide_sample, pilot=False)
         # With too few rows for a sample, one Hessian of them all serves in its place.
-        return self._newton([sampled] * bool(self._sample or costs.hessian > 5 * costs.gradient) + stages)
+        return self._newton(
+            [sampled] * bool(self._sample or costs.hessian > 5 * costs.gradient) + stages
+        )
 
     @property
     def _wide_sample(self) -> int:
         """The rows that best trade the Hessian's cost against passes, which each gain a factor of rows / columns."""
         rows = 4096 * np.ceil(self.columns * np.geomspace(4, 32, 12) / 4096)  # whole blocks
-        work = rows / self.n_rows * self.costs.hessian / 3 + 16 / np.log(rows / self.columns) * self.costs.gradient
+        work = (
+            rows / self.n_rows * self.costs.hessian / 3
+            + 16 / np.log(rows / self.columns) * self.costs.gradient
+        )
         best = int(rows[work.argmin()])
         return best if work.min() < self.costs.hessian / 3 + 3 * self.costs.gradient else 0
 
@@ -200,7 +272,12 @@ class _Planner:
         problem, levels = self.problem, self.problem.source.shape.last_factor
         rest = self.size - levels
         simple = self.smooth and problem.classes == 1 and not problem.source.layout.own_column
-        return simple and levels > max(rest, MANY_LEVELS) and 0 < rest <= LARGEST_HESSIAN and levels * rest <= 2**26
+        return (
+            simple
+            and levels > max(rest, MANY_LEVELS)
+            and 0 < rest <= LARGEST_HESSIAN
+            and levels * rest <= 2**26
+        )
 
     def _newton(self, stages: list[Stage], numbers: float | None = None) -> Plan:
         """These stages, and then the Hessian in full."""
@@ -223,7 +300,10 @@ class _Planner:
     def _diagonal(self) -> Plan:
         last = self._last()
         return self._plan(
-            [Stage("diagonal", max(self._handover, 200) if last else np.inf), *last], 60 * self.size, 32, self._tol / 10
+            [Stage("diagonal", max(self._handover, 200) if last else np.inf), *last],
+            60 * self.size,
+            32,
+            self._tol / 10,
         )
 
     def _shared(self) -> Plan:
@@ -231,11 +311,21 @@ class _Planner:
         passes = self._handover * min(self.count, 4) if last else np.inf
         sample = self._sample if self.costs.gram > self.costs.gradient * self.count / 4 else 0
         # Unpenalised fits keep every digit of their deviance, since tests and profiles take differences of it.
-        loose = self._tol >= 1e-5 and self.problem.options.tol is None and bool(self.points.alpha.all())
+        loose = (
+            self._tol >= 1e-5 and self.problem.options.tol is None and bool(self.points.alpha.all())
+        )
         source = self.problem.source
-        single = self.rough and loose and self.count > 1 and source.shape.n_dense > 16 and source.layout.devices.on_cpu
+        single = (
+            self.rough
+            and loose
+            and self.count > 1
+            and source.shape.n_dense > 16
+            and source.layout.devices.on_cpu
+        )
         first = Stage("shared", passes, bool(sample), self.rough, single)
-        plan = self._plan([first, *(last or [Stage("shared")])], 60 * self.size, 32, self._tol, sample=sample)
+        plan = self._plan(
+            [first, *(last or [Stage("shared")])], 60 * self.size, 32, self._tol, sample=sample
+        )
         return plan._replace(fold_slack=20 if self.problem.options.tol is None else 1)
 
 

@@ -39,7 +39,10 @@ class Points(NamedTuple):
 
     @classmethod
     def of(cls, options: Options, count: int = 1) -> "Points":
-        alpha, l1_ratio = np.full(count, float(options.alpha)), np.full(count, float(options.l1_ratio))
+        alpha, l1_ratio = (
+            np.full(count, float(options.alpha)),
+            np.full(count, float(options.l1_ratio)),
+        )
         return cls(alpha, l1_ratio, np.full(count, -1), np.arange(count), {}, {})
 
     @property
@@ -80,7 +83,13 @@ class Task(NamedTuple):
 
     def null(self, width: int) -> Null:
         """Each lane's start, for a design with `width` columns."""
-        null = _null(self.lanes, self.total(passes.survey), width, self.source.layout.intercept, effort="none")
+        null = _null(
+            self.lanes,
+            self.total(passes.survey),
+            width,
+            self.source.layout.intercept,
+            effort="none",
+        )
         return self.source.layout.devices.fetch(null)
 
 
@@ -96,8 +105,12 @@ class Problem:
     n_clusters: int = 0
     members: Members | None = None
     validation: Source | None = None
-    replicas: tuple[Source, ...] = ()  # copies of the rows on further devices, which share out a batch
-    check_finite: Callable[[], None] = lambda: None  # a large X is searched for NaN only once a sum shows one
+    replicas: tuple[
+        Source, ...
+    ] = ()  # copies of the rows on further devices, which share out a batch
+    check_finite: Callable[[], None] = lambda: (
+        None
+    )  # a large X is searched for NaN only once a sum shows one
     known_moments: dict[int, np.ndarray] = field(default_factory=dict)
 
     @property
@@ -119,7 +132,9 @@ class Problem:
         if self.members is not None and source is not self.validation:
             assert isinstance(source, Memory)
             own = self.members.columns(points.member)
-            source = source.owning({name: values for name, values in own.items() if name != without})
+            source = source.owning(
+                {name: values for name, values in own.items() if name != without}
+            )
         params = {name: values.astype(self.dtype) for name, values in points.params.items()}
         likelihood = jax.tree.map(lambda value: np.asarray(value, self.dtype), self.likelihood)
         return Task(source, Lanes(Common(likelihood), params, points.fold, {}), points)
@@ -137,14 +152,19 @@ class Problem:
         if self.members is None or self.members.basis is None:
             return basis
         pairs = zip(basis, self.members.basis, strict=True)
-        return Basis(*(np.column_stack([np.tile(a, (points.size, 1)), b[points.member]]) for a, b in pairs))
+        return Basis(
+            *(np.column_stack([np.tile(a, (points.size, 1)), b[points.member]]) for a, b in pairs)
+        )
 
     def moments(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
         """Each column's weighted mean and mean square over each point's training rows, in the design's coordinates."""
 
         def compute(points: Points) -> np.ndarray:
             sums = self.task(points._replace(params={})).total(passes.moments)
-            found = np.stack([sums["first"], sums["second"]], axis=1) / np.asarray(sums["weight"])[:, None, None]
+            found = (
+                np.stack([sums["first"], sums["second"]], axis=1)
+                / np.asarray(sums["weight"])[:, None, None]
+            )
             if not np.isfinite(found).all():
                 self.check_finite()
             return found
@@ -158,26 +178,46 @@ class Problem:
 
     def penalty(self, points: Points) -> Penalty:
         scale = self.basis(points).scale.astype(self.dtype)
-        weight = deviations(*self.moments(points)) if self.options.standardize and points.alpha.any() else 1 / scale
+        weight = (
+            deviations(*self.moments(points))
+            if self.options.standardize and points.alpha.any()
+            else 1 / scale
+        )
         alpha, l1_ratio = points.alpha[:, None], points.l1_ratio[:, None]
-        penalty = self.terms.penalty(alpha, l1_ratio, scale, weight, self.classes, bool((alpha * l1_ratio).any()))
-        return penalty if points.tilt is None else penalty._replace(tilt=points.tilt.astype(self.dtype))
+        penalty = self.terms.penalty(
+            alpha, l1_ratio, scale, weight, self.classes, bool((alpha * l1_ratio).any())
+        )
+        return (
+            penalty
+            if points.tilt is None
+            else penalty._replace(tilt=points.tilt.astype(self.dtype))
+        )
 
     def width(self, count: int, numbers: float, most: int = 256) -> int:
         """How many of `count` lanes to run side by side, if each needs this many numbers."""
         devices = self.source.layout.devices
         if self.members is not None:
             numbers += 3 * self.source.n_rows
-        room = 2**27 if devices.on_cpu else min(devices.gather(devices.free_bytes())) / (2 * GROUPS_AT_ONCE)
+        room = (
+            2**27
+            if devices.on_cpu
+            else min(devices.gather(devices.free_bytes())) / (2 * GROUPS_AT_ONCE)
+        )
         most = int(min(most if devices.on_cpu else 256 * most, max(room / 8 / numbers, 1)))
         if count <= 2 or most <= 2:
             return min(count, most)
         width = -(-count // -(-count // most))
-        step = 1 << max(width.bit_length() - 3, 1)  # a few sizes serve all counts, so few programs are compiled
+        step = 1 << max(
+            width.bit_length() - 3, 1
+        )  # a few sizes serve all counts, so few programs are compiled
         return -(-width // step) * step
 
     def in_groups(
-        self, function: Callable[[np.ndarray], Arrays], count: int, width: int, compiled: bool = False
+        self,
+        function: Callable[[np.ndarray], Arrays],
+        count: int,
+        width: int,
+        compiled: bool = False,
     ) -> Arrays:
         """Apply a function to each group of lane numbers, and join the results.
 
@@ -186,7 +226,9 @@ class Problem:
         """
         devices, results, lock = self.source.layout.devices, dict[str, Any](), threading.Lock()
         together = (
-            (compiled or self.source.n_rows < 2**14) and len(devices.all) == 1 and isinstance(self.source, Memory)
+            (compiled or self.source.n_rows < 2**14)
+            and len(devices.all) == 1
+            and isinstance(self.source, Memory)
         )
         room = threading.Semaphore(count if devices.on_cpu else GROUPS_AT_ONCE)
 
@@ -196,7 +238,12 @@ class Problem:
             with lock:
                 put(results, index[:0], {key: values[:0] for key, values in part.items()}, count)
             size = index[-1] + 1 - index[0]
-            put(results, slice(index[0], index[0] + size), {key: values[:size] for key, values in part.items()}, count)
+            put(
+                results,
+                slice(index[0], index[0] + size),
+                {key: values[:size] for key, values in part.items()},
+                count,
+            )
 
         if count == width:
             return {key: np.array(values) for key, values in function(np.arange(count)).items()}

@@ -30,7 +30,9 @@ def _user_start(problem: Problem, points: Points) -> np.ndarray:
             f"start must be finite and have the shape of coef, {shape}, intercept first, not {coef.shape}."
         )
     start = problem.basis(points).from_user(np.nan_to_num(coef).reshape(shape[0], -1))
-    return np.broadcast_to(start.reshape(-1, problem.size), (points.size, problem.size)).astype(problem.dtype)
+    return np.broadcast_to(start.reshape(-1, problem.size), (points.size, problem.size)).astype(
+        problem.dtype
+    )
 
 
 def fit_points(
@@ -56,7 +58,9 @@ def fit_points(
         return points, solve(points, start)
 
 
-def _on_replicas(problem: Problem, points: Points, start: np.ndarray, dispersion: bool) -> tuple[Points, Arrays]:
+def _on_replicas(
+    problem: Problem, points: Points, start: np.ndarray, dispersion: bool
+) -> tuple[Points, Arrays]:
     """Each device has all the rows and takes a share of the points, so none waits for another."""
 
     def share(item: tuple[Any, np.ndarray]) -> tuple[Points, Arrays]:
@@ -67,9 +71,15 @@ def _on_replicas(problem: Problem, points: Points, start: np.ndarray, dispersion
         return fit_points(alone, points.take(index), start[index], dispersion)
 
     sources = (problem.source, *problem.replicas)[: points.size]
-    parts = list(concurrently(share, zip(sources, np.array_split(np.arange(points.size), len(sources)), strict=True)))
+    parts = list(
+        concurrently(
+            share, zip(sources, np.array_split(np.arange(points.size), len(sources)), strict=True)
+        )
+    )
     longest = max(results["history"].shape[-1] for _, results in parts)
     for _, results in parts:
-        margins = [(0, 0)] * (results["history"].ndim - 1) + [(0, longest - results["history"].shape[-1])]
+        margins = [(0, 0)] * (results["history"].ndim - 1) + [
+            (0, longest - results["history"].shape[-1])
+        ]
         results["history"] = np.pad(results["history"], margins, constant_values=np.nan)
     return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)

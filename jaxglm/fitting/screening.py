@@ -28,7 +28,9 @@ def excess(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
     """How hard each coefficient pulls against its penalty, where 1 is the most it can hold; infinite if in use."""
 
     def one(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
-        pull = penalty.excess(coef, sums["gradient"] / sums["weight"] + penalty.smooth_gradient(coef))
+        pull = penalty.excess(
+            coef, sums["gradient"] / sums["weight"] + penalty.smooth_gradient(coef)
+        )
         return jax.numpy.where(penalty._replace(lower=None).free(coef), np.inf, pull)
 
     return over_lanes(one, len(coef), penalty, coef, sums)
@@ -38,7 +40,9 @@ def excess(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
 def _strongest(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
     """The most that any lane pulls on each coefficient, and whether all were finite. A failed lane hides no other."""
     pulls = excess.function(penalty, coef, sums)
-    return jax.numpy.where(pulls > 0, pulls, 0).max(axis=0), jax.numpy.isfinite(sums["gradient"].sum())
+    return jax.numpy.where(pulls > 0, pulls, 0).max(axis=0), jax.numpy.isfinite(
+        sums["gradient"].sum()
+    )
 
 
 def restricted(problem: Problem, columns: np.ndarray) -> Problem:
@@ -53,7 +57,10 @@ def restricted(problem: Problem, columns: np.ndarray) -> Problem:
         kept = kept._replace(groups=np.unique(kept.groups, return_inverse=True)[1])
     moments = {fold: values[:, columns] for fold, values in problem.known_moments.items()}
     return replace(
-        problem, source=Memory(data, layout, capacity=source.pieces[0].rows.capacity), terms=kept, known_moments=moments
+        problem,
+        source=Memory(data, layout, capacity=source.pieces[0].rows.capacity),
+        terms=kept,
+        known_moments=moments,
     )
 
 
@@ -88,7 +95,11 @@ def solve(
         pull = pulls(task, slice(None))
     else:
         pull = pulls(task._replace(source=task.source.without_columns()), slice(classes))
-    if cold.any() and n_columns > problem.source.n_rows and pull[np.isfinite(pull)].max(initial=0) > FAR_DOWN:
+    if (
+        cold.any()
+        and n_columns > problem.source.n_rows
+        and pull[np.isfinite(pull)].max(initial=0) > FAR_DOWN
+    ):
         # From cold, more columns would enter than there are rows, and those leave only one by one.
         higher = points._replace(alpha=np.maximum(points.alpha, 5 * points.alpha.min()))
         coef = solve(problem, higher, start, Relay(), inner)["coef"]
@@ -103,12 +114,17 @@ def solve(
             # The set grows slowly, and is filled to one of a few sizes with the columns that are nearest to entering.
             size = _size(in_use + min(violating, room), inside.sum())
             inside = _strongest_columns(pull, size, problem.terms.groups)
-            smaller, chosen = restricted(problem, np.flatnonzero(inside)), np.repeat(inside, classes)
+            smaller, chosen = (
+                restricted(problem, np.flatnonzero(inside)),
+                np.repeat(inside, classes),
+            )
         rough = likely_to_change and not inside.all()
         result = inner(smaller, points, coef[:, chosen], ROUGH_TOL * rough)
         coef, n_iter = _widened(result["coef"], chosen), n_iter + result["n_iter"]
         pull = pull if inside.all() else pulls(smaller.task(points), chosen)
-        if (result["status"] != Status.CONVERGED.code).all() or not (rough or ((pull > 1) & ~inside).any()):
+        if (result["status"] != Status.CONVERGED.code).all() or not (
+            rough or ((pull > 1) & ~inside).any()
+        ):
             relay.lent = {"lent_pull": pull}
             widened = {key: _widened(result[key], chosen) for key in ("step", "aliased")}
             return result | widened | {"coef": coef, "n_iter": n_iter}

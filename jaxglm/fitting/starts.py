@@ -18,7 +18,9 @@ Solver = Callable[[Problem, Points, np.ndarray], Arrays]
 
 
 def _least_squares(deviance: Callable, **params: float) -> Likelihood:
-    family = Family(lambda eta: eta**2 / 2, name="gaussian", link="identity", deviance=deviance, params=params)
+    family = Family(
+        lambda eta: eta**2 / 2, name="gaussian", link="identity", deviance=deviance, params=params
+    )
     return as_likelihood(family, None)
 
 
@@ -45,7 +47,11 @@ def _tangent(link: Any) -> Likelihood:
 
 def from_responses(problem: Problem, points: Points, solve: Solver) -> np.ndarray:
     """R's start: one step from means that equal the responses."""
-    found = solve(replace(problem, likelihood=_tangent(problem.likelihood.link)), points, _none(problem, points))
+    found = solve(
+        replace(problem, likelihood=_tangent(problem.likelihood.link)),
+        points,
+        _none(problem, points),
+    )
     return np.where((found["status"] == Status.CONVERGED.code)[:, None], found["coef"], np.nan)
 
 
@@ -61,7 +67,9 @@ def rescue(problem: Problem, points: Points, results: Arrays, solve: Solver) -> 
         some = points.take(failed)
         start = _none(problem, some)
         if depth:
-            level = np.concatenate([problem.task(some.take([k])).null(1).level for k in range(some.size)])
+            level = np.concatenate(
+                [problem.task(some.take([k])).null(1).level for k in range(some.size)]
+            )
             flat = some._replace(alpha=0 * some.alpha, params={"level": depth * level})
             start = solve(replace(problem, likelihood=_LEVEL), flat, start)["coef"]
         put(results, failed, jax.tree.map(np.asarray, solve(problem, some, start)), points.size)

@@ -14,8 +14,12 @@ from jaxglm.solvers.status import Status
 GroupSolver = Callable[[Problem, Points, np.ndarray, Plan, Relay, str], Arrays]
 
 
-def in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan, solve_group: GroupSolver) -> Arrays:
-    path = np.unique(np.column_stack([points.l1_ratio, *points.params.values()]), axis=0, return_inverse=True)[1]
+def in_waves(
+    problem: Problem, points: Points, start: np.ndarray, plan: Plan, solve_group: GroupSolver
+) -> Arrays:
+    path = np.unique(
+        np.column_stack([points.l1_ratio, *points.params.values()]), axis=0, return_inverse=True
+    )[1]
     path = path if problem.members is None else points.member
     order = np.lexsort((-points.alpha, path, points.fold))
     if not plan.screens and problem.members is None:
@@ -34,7 +38,9 @@ def in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan, so
     for index in groups(order, plan.width):
         group, begin = points.take(index), start[index]
         for k in np.flatnonzero(np.isnan(begin[:, 0])) if solved.any() else ():
-            begin[k] = _warm_start(points, index[k], solved & (path == path[index[k]]), results["coef"], begin[k])
+            begin[k] = _warm_start(
+                points, index[k], solved & (path == path[index[k]]), results["coef"], begin[k]
+            )
         part = monitor.recall("fits", (group, start[index]), partial(solve, group, begin))
         relay.lent = {key: part.pop(key) for key in list(part) if key.startswith("lent")}
         put(results, index, part, points.size)
@@ -43,10 +49,15 @@ def in_waves(problem: Problem, points: Points, start: np.ndarray, plan: Plan, so
     return results
 
 
-def _warm_start(points: Points, lane: int, known: np.ndarray, coef: np.ndarray, default: np.ndarray) -> np.ndarray:
+def _warm_start(
+    points: Points, lane: int, known: np.ndarray, coef: np.ndarray, default: np.ndarray
+) -> np.ndarray:
     """The same alpha on other rows if that is solved, or else a line through the nearest alphas."""
     alpha = points.alpha[lane]
-    same, own = np.flatnonzero(known & (points.alpha == alpha)), known & (points.fold == points.fold[lane])
+    same, own = (
+        np.flatnonzero(known & (points.alpha == alpha)),
+        known & (points.fold == points.fold[lane]),
+    )
     if len(same):
         return coef[same[points.fold[same].argmin()]]
     near = np.flatnonzero(own if own.any() else known)
@@ -54,7 +65,10 @@ def _warm_start(points: Points, lane: int, known: np.ndarray, coef: np.ndarray, 
         return default
     gaps = np.log(points.alpha[near] / alpha) if alpha else np.zeros(len(near))
     if gaps.min() < 0 < gaps.max():
-        above, below = np.where(gaps > 0, gaps, np.inf).argmin(), np.where(gaps < 0, gaps, -np.inf).argmax()
+        above, below = (
+            np.where(gaps > 0, gaps, np.inf).argmin(),
+            np.where(gaps < 0, gaps, -np.inf).argmax(),
+        )
         share = gaps[above] / (gaps[above] - gaps[below])
         return coef[near[above]] + share * (coef[near[below]] - coef[near[above]])
     nearest = np.abs(gaps).argmin()

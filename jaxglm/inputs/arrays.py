@@ -18,7 +18,9 @@ def is_sparse(x: Any) -> bool:
 def as_numbers(values: Any, argument: str) -> Any:
     """A real array, without a copy where possible. A large JAX array stays on its device."""
     if isinstance(values, jax.core.Tracer):
-        raise TypeError(f"{argument} is being traced by JAX. Inside jit, vmap or grad, use jaxglm.solve.")
+        raise TypeError(
+            f"{argument} is being traced by JAX. Inside jit, vmap or grad, use jaxglm.solve."
+        )
     if isinstance(values, jax.Array) and values.nbytes > SMALL_BYTES and values.dtype.kind != "c":
         return values
     if isinstance(values, np.ma.MaskedArray):
@@ -31,7 +33,9 @@ def as_numbers(values: Any, argument: str) -> Any:
     except (TypeError, ValueError) as error:
         raise ValueError(f"{argument} must be a rectangular array of numbers: {error}.") from None
     if array.dtype.kind not in "fiub":
-        raise ValueError(f"{argument} must hold real numbers, not {array.dtype}. For text columns, pass a data frame.")
+        raise ValueError(
+            f"{argument} must hold real numbers, not {array.dtype}. For text columns, pass a data frame."
+        )
     return array if array.dtype.isnative and array.itemsize <= 8 else array.astype(float)
 
 
@@ -41,7 +45,9 @@ def as_matrix(x: Any, argument: str = "X") -> Matrix:
         x = as_numbers(x, argument)
     if x.ndim != 2:
         remedy = f" For a single column, use {argument}.reshape(-1, 1)." if x.ndim == 1 else ""
-        raise ValueError(f"{argument} must be 2-D, (rows, columns), but has shape {x.shape}.{remedy}")
+        raise ValueError(
+            f"{argument} must be 2-D, (rows, columns), but has shape {x.shape}.{remedy}"
+        )
     if not x.shape[1]:
         return Matrix(x.shape[0])
     if not is_sparse(x):
@@ -55,13 +61,18 @@ def as_matrix(x: Any, argument: str = "X") -> Matrix:
 
 
 def check_matrix(
-    matrix: Matrix, names: Sequence[str], rows: np.ndarray | range | None = None, argument: str = "X"
+    matrix: Matrix,
+    names: Sequence[str],
+    rows: np.ndarray | range | None = None,
+    argument: str = "X",
 ) -> None:
     """Refuse NaN and infinity. `rows` holds the user's number for each row."""
     if found := matrix.first_non_finite():
         row, column, value = found
         where = f"row {row if rows is None else rows[row]}, column {column} ({names[column]!r})"
-        raise ValueError(f"{argument} has {_spelled(value)} in {where}. Drop that row or fill in a finite value.")
+        raise ValueError(
+            f"{argument} has {_spelled(value)} in {where}. Drop that row or fill in a finite value."
+        )
 
 
 def _spelled(value: float) -> str:
@@ -77,35 +88,47 @@ def per_row(values: Any, argument: str, n_rows: int, wide: bool = False) -> Any:
         array = array[:, 0]
     if not 1 <= array.ndim <= 1 + wide:
         remedy = " For several responses, use fit_many." if argument == "y" else ""
-        raise ValueError(f"{argument} must have one value per row, but has shape {array.shape}.{remedy}")
+        raise ValueError(
+            f"{argument} must have one value per row, but has shape {array.shape}.{remedy}"
+        )
     check_length(len(array), argument, n_rows)
     return array
 
 
 def check_length(length: int, argument: str, n_rows: int) -> None:
     if length != n_rows:
-        raise ValueError(f"{argument} has {length} rows, but X has {n_rows}. Their lengths must match.")
+        raise ValueError(
+            f"{argument} has {length} rows, but X has {n_rows}. Their lengths must match."
+        )
 
 
 def locate(bad: Any, values: Any, rows: np.ndarray | range | None) -> tuple[str, float]:
     """The place of the first bad entry, in words, and its value."""
     at = tuple(np.argwhere(np.asarray(bad))[0])
-    place = f"row {at[0] if rows is None else rows[at[0]]}" + "".join(f", column {k}" for k in at[1:])
+    place = f"row {at[0] if rows is None else rows[at[0]]}" + "".join(
+        f", column {k}" for k in at[1:]
+    )
     return place, float(values[at])
 
 
-def finite_range(values: Any, argument: str, rows: np.ndarray | range | None = None) -> tuple[float, float]:
+def finite_range(
+    values: Any, argument: str, rows: np.ndarray | range | None = None
+) -> tuple[float, float]:
     """The least and the greatest value, all of which must be finite."""
     if not values.size:
         return np.inf, -np.inf
     low, high = float(values.min()), float(values.max())
     if not -np.inf < low <= high < np.inf:
         place, value = locate(~np.isfinite(values), values, rows)
-        raise ValueError(f"{argument} has {_spelled(value)} in {place}. Drop that row or fill in a finite value.")
+        raise ValueError(
+            f"{argument} has {_spelled(value)} in {place}. Drop that row or fill in a finite value."
+        )
     return low, high
 
 
 def check_weights(values: Any, argument: str, rows: np.ndarray | range | None = None) -> None:
     if finite_range(values, argument, rows)[0] < 0:
         place, value = locate(values < 0, values, rows)
-        raise ValueError(f"{argument} has the negative value {value:g} in {place}. Weights must be zero or positive.")
+        raise ValueError(
+            f"{argument} has the negative value {value:g} in {place}. Weights must be zero or positive."
+        )

@@ -38,7 +38,9 @@ def _dealt(table: Table, count: int, stratified: bool) -> np.ndarray:
             f"cv={count} needs at least {count} {what}, but there are {(sizes > 0).sum()}. Use fewer folds."
         )
     strata = (
-        np.bincount(units, live * np.asarray(columns["y"], float)) / np.maximum(sizes, 1) if stratified else 0 * sizes
+        np.bincount(units, live * np.asarray(columns["y"], float)) / np.maximum(sizes, 1)
+        if stratified
+        else 0 * sizes
     )
     order = rng.permutation(len(sizes))
     order = order[np.argsort(np.where(sizes > 0, strata, np.inf)[order], kind="stable")]
@@ -52,7 +54,9 @@ def _from_labels(given: Any, table: Table) -> np.ndarray:
     check_length(len(coded.codes), "cv", table.n_given)
     codes = coded.codes if table.kept is None else coded.codes[table.kept]
     if (codes < 0).any():
-        raise ValueError("cv has a missing fold label. Use -1 for a row that is always in training.")
+        raise ValueError(
+            "cv has a missing fold label. Use -1 for a row that is always in training."
+        )
     held = np.array([label != -1 for label in coded.classes.tolist()]) & (
         np.bincount(codes, minlength=len(coded.classes)) > 0
     )
@@ -76,13 +80,19 @@ def assign(cv: Any, table: Table, frame: Any, stratified: bool) -> tuple[np.ndar
         return _dealt(table, cv, stratified), cv
     if isinstance(cv, str):
         if not is_frame(frame):
-            raise ValueError(f"cv={cv!r} names a column, but the data is not a frame. Pass the labels.")
+            raise ValueError(
+                f"cv={cv!r} names a column, but the data is not a frame. Pass the labels."
+            )
         folds = _from_labels(column(frame, cv, "cv"), table)
     elif hasattr(cv, "split"):
         groups = {"groups": columns["clusters"]} if "clusters" in columns else {}
-        folds = _from_splits(list(cv.split(np.zeros((n_rows, 1)), np.asarray(columns["y"]), **groups)), n_rows)
+        folds = _from_splits(
+            list(cv.split(np.zeros((n_rows, 1)), np.asarray(columns["y"]), **groups)), n_rows
+        )
     elif not hasattr(cv, "__iter__"):
-        raise TypeError(f"cv must be a number of folds, a fold label per row, or a splitter, not {cv!r}.")
+        raise TypeError(
+            f"cv must be a number of folds, a fold label per row, or a splitter, not {cv!r}."
+        )
     elif hasattr(cv, "dtype") or not (cv := list(cv)) or np.isscalar(cv[0]):
         folds = _from_labels(cv, table)
     else:
@@ -110,7 +120,9 @@ def weights(source: Source, count: int) -> np.ndarray:
     totals = np.zeros((2, count))
     for data in source.batches(None, 0) if isinstance(source, Stream) else [source.data]:
         assert data is not None
-        folds = data.columns["folds"][np.asarray(data.columns.get("weights", np.ones(data.matrix.n_rows))) > 0]
+        folds = data.columns["folds"][
+            np.asarray(data.columns.get("weights", np.ones(data.matrix.n_rows))) > 0
+        ]
         if folds.ndim == 2:
             totals += [(folds == role).sum(axis=0) for role in (TRAINING, HELD_OUT)]
         else:

@@ -30,13 +30,19 @@ def _points(grid: Any) -> list[dict[str, Any]]:
     if not isinstance(grid, Mapping | list | tuple) or not all(
         isinstance(g, Mapping) for g in ([grid] if isinstance(grid, Mapping) else grid)
     ):
-        raise TypeError("grid must be a dict of values to combine, or a list of dicts with one point each.")
+        raise TypeError(
+            "grid must be a dict of values to combine, or a list of dicts with one point each."
+        )
     points: list[dict[str, Any]] = []
     for part in [grid] if isinstance(grid, Mapping) else grid:
         axes = {key: _values(key, values) for key, values in part.items()}
         if len(points) + np.prod([float(len(values)) for values in axes.values()]) > MOST_POINTS:
-            raise ValueError(f"The grid has more than {MOST_POINTS:,} points. Use a list of random points instead.")
-        points += [dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())]
+            raise ValueError(
+                f"The grid has more than {MOST_POINTS:,} points. Use a list of random points instead."
+            )
+        points += [
+            dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())
+        ]
     if not any(points):
         raise ValueError("The grid is empty. Give at least one key, as in grid={'alpha': 'auto'}.")
     return points
@@ -53,17 +59,25 @@ def expand(grid: Any, options: Options, family: Family) -> tuple[dict[str, np.nd
         if key not in usable:
             raise unknown("grid key (nothing in this sweep uses it):", key, usable)
         if usable.count(key) > 1:
-            raise ValueError(f"The grid key {key!r} could mean two settings. Rename the family's or solver's argument.")
+            raise ValueError(
+                f"The grid key {key!r} could mean two settings. Rename the family's or solver's argument."
+            )
 
     places: list[float] = []
     rows: list[list[Any]] = []
     for point in points:
         automatic = isinstance(point.get("alpha"), str) and point["alpha"].lower() == AUTO
-        row = [1.0 if automatic and key == "alpha" else _setting(key, point, options, family) for key in keys]
+        row = [
+            1.0 if automatic and key == "alpha" else _setting(key, point, options, family)
+            for key in keys
+        ]
         places += np.linspace(0, 1, AUTO_ALPHAS).tolist() if automatic else [np.nan]
         rows += [row] * (AUTO_ALPHAS if automatic else 1)
     floats = {"alpha", "l1_ratio", "learning_rate", "weight_decay", *family.params}
-    table = {key: _array(column, key in floats) for key, column in zip(keys, zip(*rows, strict=True), strict=True)}
+    table = {
+        key: _array(column, key in floats)
+        for key, column in zip(keys, zip(*rows, strict=True), strict=True)
+    }
     if isinstance(family, BuiltIn):
         type(family)(**{key: table[key] for key in keys if key in family.params})
     return table, np.array(places)
@@ -75,7 +89,9 @@ def _setting(key: str, point: Mapping[str, Any], options: Options, family: Famil
     if value is None and options.trains:
         value = hyperparameters(as_builder(options.solver)).get(key)
     if value is None or value is REQUIRED:
-        raise ValueError(f"The grid's point {point} has no value for {key!r}, which other points have. Give it one.")
+        raise ValueError(
+            f"The grid's point {point} has no value for {key!r}, which other points have. Give it one."
+        )
     return check_setting(key, value.item() if getattr(value, "ndim", None) == 0 else value)
 
 

@@ -16,7 +16,9 @@ from jaxglm.objective.devices import Devices
 from jaxglm.objective.layout import Data
 from jaxglm.objective.stream import Batches
 
-DEVICE_SHARE = 0.6  # of an accelerator's free memory that X may take before it is streamed from the host
+DEVICE_SHARE = (
+    0.6  # of an accelerator's free memory that X may take before it is streamed from the host
+)
 
 
 @dataclass
@@ -39,7 +41,13 @@ class Intake:
 
 
 def read(
-    x: Any, y: Any, options: Options, *, many: bool = False, labelled: bool = True, reserved: Sequence[str] = ()
+    x: Any,
+    y: Any,
+    options: Options,
+    *,
+    many: bool = False,
+    labelled: bool = True,
+    reserved: Sequence[str] = (),
 ) -> Intake:
     """`reserved` columns have another use, as folds or responses, so they are never taken as predictors."""
     family, devices = as_family(options.family), Devices.choose(options.devices, x)
@@ -57,7 +65,9 @@ def read(
     counts = devices.gather([intake.census.n_rows, intake.census.n_obs, intake.n_given])
     n_rows, n_obs, n_given = map(sum, zip(*counts, strict=True))
     if not n_obs:
-        raise ValueError("All weights are zero, so there is nothing to fit. Give at least one row a positive weight.")
+        raise ValueError(
+            "All weights are zero, so there is nothing to fit. Give at least one row a positive weight."
+        )
     if n_rows < n_given:
         warn(f"Dropped {n_given - n_rows} of {n_given} rows, which have missing values.")
     if family.name == "multinomial" and intake.schema.classes is not None:
@@ -67,24 +77,39 @@ def read(
 
 
 def _from_files(
-    formula: Any, scan: Any, options: Options, family: Family, devices: Devices, folds: Sequence[str]
+    formula: Any,
+    scan: Any,
+    options: Options,
+    family: Family,
+    devices: Devices,
+    folds: Sequence[str],
 ) -> Intake:
     per_row = options.per_row | {"folds": name for name in folds}  # noqa: B035
-    schema, tables, levels = streaming.learn_files(formula, scan, per_row, family, options.coding, devices.gather)
+    schema, tables, levels = streaming.learn_files(
+        formula, scan, per_row, family, options.coding, devices.gather
+    )
 
     def batches(seed: int | None, at_least: int) -> Iterator[Data]:
         return (table.data for table in tables(seed, at_least) if table.data.matrix.n_rows)
 
     census = streaming.census(table.data for table in tables(None, 0))
-    return Intake(schema, family, devices, census, scan.count(), scan.fingerprint(), None, batches, levels)
+    return Intake(
+        schema, family, devices, census, scan.count(), scan.fingerprint(), None, batches, levels
+    )
 
 
-def _from_memory(schema: Schema, table: Table, family: Family, devices: Devices, streams: bool) -> Intake:
+def _from_memory(
+    schema: Schema, table: Table, family: Family, devices: Devices, streams: bool
+) -> Intake:
     data, matrix = table.data, table.data.matrix
-    census = streaming.Census(matrix.n_rows, streaming.count_observations(data), matrix.n_rows, data)
+    census = streaming.Census(
+        matrix.n_rows, streaming.count_observations(data), matrix.n_rows, data
+    )
     intake = Intake(schema, family, devices, census, table.n_given, data, table)
     on_device = isinstance(matrix.dense, jax.Array)
-    too_big = not devices.on_cpu and matrix.nbytes > DEVICE_SHARE * devices.free_bytes() * len(devices.local)
+    too_big = not devices.on_cpu and matrix.nbytes > DEVICE_SHARE * devices.free_bytes() * len(
+        devices.local
+    )
     beyond_memory = streaming.is_large_mapping(matrix.dense) or (too_big and not on_device)
     if any(devices.gather(bool(streams and beyond_memory))):
         intake.batches = streaming.array_batches(data, schema.columns)

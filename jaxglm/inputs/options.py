@@ -15,10 +15,18 @@ TRAINING = ("learning_rate", "batch_size", "epochs", "patience")
 
 _COUNT = (Integral, lambda value: value >= 1, "a whole number, 1 or more")
 _RULES: dict[str, tuple[type, Callable[[Any], bool], str]] = {
-    "alpha": (Real, lambda value: 0 <= value < np.inf, "a finite number, 0 or more (for several values, use sweep)"),
+    "alpha": (
+        Real,
+        lambda value: 0 <= value < np.inf,
+        "a finite number, 0 or more (for several values, use sweep)",
+    ),
     "l1_ratio": (Real, lambda value: 0 <= value <= 1, "between 0 (ridge) and 1 (lasso)"),
     "tol": (Real, lambda value: 0 <= value < np.inf, "a finite number, 0 or more"),
-    "learning_rate": (Real, lambda value: 0 < value < np.inf, "a positive number or an optax schedule"),
+    "learning_rate": (
+        Real,
+        lambda value: 0 < value < np.inf,
+        "a positive number or an optax schedule",
+    ),
     "seed": (Integral, lambda value: 0 <= value < 2**32, "a whole number from 0 to 2**32 - 1"),
     "n": _COUNT,
     "max_iter": _COUNT,
@@ -81,7 +89,11 @@ class Options:
     def of(cls, keywords: Mapping[str, Any]) -> Self:
         for name in keywords.keys() - cls.__dataclass_fields__.keys():
             raise TypeError(*unknown("keyword", name, [f.name for f in fields(cls)]).args)
-        given = {name: check_setting(name, value) for name, value in keywords.items() if value is not None}
+        given = {
+            name: check_setting(name, value)
+            for name, value in keywords.items()
+            if value is not None
+        }
         for name in given.keys() & {"intercept", "drop_first", "standardize", "progress", "trust"}:
             if not isinstance(given[name], bool | np.bool_):
                 raise TypeError(f"{name} must be True or False, not {given[name]!r}.")
@@ -96,7 +108,9 @@ class Options:
                     f"Leave {name} out, or choose a solver such as 'adam'."
                 )
         if options.patience is not None and options.validation is None:
-            raise ValueError("patience stops on the validation loss, so it needs validation=(X, y).")
+            raise ValueError(
+                "patience stops on the validation loss, so it needs validation=(X, y)."
+            )
         return options
 
     @property

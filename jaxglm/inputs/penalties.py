@@ -18,21 +18,33 @@ class PenaltyTerms(NamedTuple):
     upper: Any = None
     groups: np.ndarray | None = None
 
-    def penalty(self, alpha: Any, l1_ratio: Any, scale: Any, weight: Any, classes: int, lasso: bool) -> Penalty:
+    def penalty(
+        self, alpha: Any, l1_ratio: Any, scale: Any, weight: Any, classes: int, lasso: bool
+    ) -> Penalty:
         """The penalty on coefficients that are `scale` times the user's. It sees them multiplied by `weight`."""
         xp = (alpha * self.factor * weight).__array_namespace__()
 
         def flat(values: Any) -> Any:
-            return (values if classes == 1 else xp.repeat(values, classes, axis=-1)).astype(scale.dtype)
+            return (values if classes == 1 else xp.repeat(values, classes, axis=-1)).astype(
+                scale.dtype
+            )
 
         penalty = Penalty(flat(alpha * (1 - l1_ratio) * self.factor * weight**2))
         if lasso:
             sizes = 1 if self.groups is None else np.sqrt(np.bincount(self.groups))[self.groups]
-            groups = None if self.groups is None else Common(np.repeat(self.groups, classes).astype(np.int32))
-            penalty = penalty._replace(lasso=flat(alpha * l1_ratio * self.factor * sizes * weight), groups=groups)
+            groups = (
+                None
+                if self.groups is None
+                else Common(np.repeat(self.groups, classes).astype(np.int32))
+            )
+            penalty = penalty._replace(
+                lasso=flat(alpha * l1_ratio * self.factor * sizes * weight), groups=groups
+            )
         if self.lower is not None:
             everywhere = xp.ones_like(alpha) * scale
-            penalty = penalty._replace(lower=flat(self.lower * everywhere), upper=flat(self.upper * everywhere))
+            penalty = penalty._replace(
+                lower=flat(self.lower * everywhere), upper=flat(self.upper * everywhere)
+            )
         return penalty
 
 
@@ -52,7 +64,13 @@ def _per_column(value: Any, argument: str, names: Sequence[str], default: float,
 
 
 def penalty_terms(
-    factor: Any, bounds: Any, groups: Any, names: Sequence[str], terms: Sequence[str], intercept: bool, xp: Any = np
+    factor: Any,
+    bounds: Any,
+    groups: Any,
+    names: Sequence[str],
+    terms: Sequence[str],
+    intercept: bool,
+    xp: Any = np,
 ) -> PenaltyTerms:
     """Check the settings. With `xp=jax.numpy` their values may be traced, and only their shapes are checked."""
 
@@ -64,17 +82,24 @@ def penalty_terms(
     found = PenaltyTerms(with_intercept(_per_column(factor, "penalty_factor", names, 1, xp), 0))
     if bounds is not None:
         if not isinstance(bounds, tuple | list) or len(bounds) != 2:
-            raise ValueError("bounds must be a pair (lower, upper), each a number, one per column, or None.")
+            raise ValueError(
+                "bounds must be a pair (lower, upper), each a number, one per column, or None."
+            )
         lower = with_intercept(_per_column(bounds[0], "bounds", names, -np.inf, xp), -np.inf)
         found = found._replace(
-            lower=lower, upper=with_intercept(_per_column(bounds[1], "bounds", names, np.inf, xp), np.inf)
+            lower=lower,
+            upper=with_intercept(_per_column(bounds[1], "bounds", names, np.inf, xp), np.inf),
         )
     if groups is not None:
         if isinstance(groups, str) and groups != "terms":
-            raise ValueError(f'penalty_groups must be "terms" or a label per column, not {groups!r}.')
+            raise ValueError(
+                f'penalty_groups must be "terms" or a label per column, not {groups!r}.'
+            )
         labels = list(terms if isinstance(groups, str) else np.asarray(groups, object))
         if len(labels) != len(names):
-            raise ValueError(f"penalty_groups has {len(labels)} labels, but the design has {len(names)} columns.")
+            raise ValueError(
+                f"penalty_groups has {len(labels)} labels, but the design has {len(names)} columns."
+            )
         numbers: dict[Any, int] = {}
         codes = [numbers.setdefault(label, len(numbers) + intercept) for label in labels]
         found = found._replace(groups=np.array([0] * intercept + codes))
@@ -84,7 +109,10 @@ def penalty_terms(
 
 
 def _check_values(terms: PenaltyTerms, names: Sequence[str]) -> None:
-    rules = {"penalty_factor must be finite, and zero or positive": (terms.factor >= 0) & (terms.factor < np.inf)}
+    rules = {
+        "penalty_factor must be finite, and zero or positive": (terms.factor >= 0)
+        & (terms.factor < np.inf)
+    }
     if terms.lower is not None:
         ordered = (terms.lower <= terms.upper) & (terms.lower < np.inf) & (terms.upper > -np.inf)
         rules["bounds must have lower <= upper, and no NaN"] = ordered

@@ -36,10 +36,14 @@ def _is_text(y: Any) -> bool:
     if isinstance(y, Labels) or str(getattr(y, "dtype", "")) == "category":
         return True
     array: Any = y if isinstance(y, np.ndarray | jax.Array) else np.asarray(y)
-    return array.dtype.kind in "US" or (array.dtype.kind == "O" and any(isinstance(v, str) for v in array.flat[:100]))
+    return array.dtype.kind in "US" or (
+        array.dtype.kind == "O" and any(isinstance(v, str) for v in array.flat[:100])
+    )
 
 
-def find_classes(y: Any, family: Family, weighted: bool, gather: Gather) -> tuple[Any, np.ndarray | None]:
+def find_classes(
+    y: Any, family: Family, weighted: bool, gather: Gather
+) -> tuple[Any, np.ndarray | None]:
     """y, as `Labels` if it holds labels, and the classes that all processes agree on."""
     text = _is_text(y)
     if text and not takes_labels(family):
@@ -54,38 +58,63 @@ def find_classes(y: Any, family: Family, weighted: bool, gather: Gather) -> tupl
         if weighted or not takes_labels(family) or array.dtype.kind not in "fiu":
             return y, None
         # Two numbers such as −1 and 1 are labels. With weights they might be counts, which are refused.
-        ranges = gather([array.min().item(), array.max().item()] if array.size else [np.inf, -np.inf])
+        ranges = gather(
+            [array.min().item(), array.max().item()] if array.size else [np.inf, -np.inf]
+        )
         low, high = min(low for low, _ in ranges), max(high for _, high in ranges)
-        if not (low < 0 or high > 1) or low == high or not all(gather(bool(((array == low) | (array == high)).all()))):
+        if (
+            not (low < 0 or high > 1)
+            or low == high
+            or not all(gather(bool(((array == low) | (array == high)).all())))
+        ):
             return y, None
     coded = _as_labels(y)
     found = gather(as_levels(coded.classes))
-    classes = coded.classes if all(one == found[0] for one in found) else np.array(sorted(set().union(*found)))
+    classes = (
+        coded.classes
+        if all(one == found[0] for one in found)
+        else np.array(sorted(set().union(*found)))
+    )
     return coded, classes
 
 
 def check_classes(classes: np.ndarray, family: Family) -> None:
     if len(classes) < 2:
-        raise ValueError(f"y has only one class, {listing(classes)}. A {family.name} model needs at least two.")
+        raise ValueError(
+            f"y has only one class, {listing(classes)}. A {family.name} model needs at least two."
+        )
     if family.name != "multinomial" and len(classes) > 2:
-        raise ValueError(f"y has {len(classes)} labels ({listing(classes)}), not two. Use the multinomial family.")
+        raise ValueError(
+            f"y has {len(classes)} labels ({listing(classes)}), not two. Use the multinomial family."
+        )
     if len(classes) > MOST_CLASSES:
-        raise ValueError(f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}. Merge the rare ones.")
+        raise ValueError(
+            f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}. Merge the rare ones."
+        )
     if classes.dtype.kind == "f" and (classes != np.round(classes)).any() and len(classes) > 20:
-        raise ValueError("y holds continuous numbers, but the multinomial family needs labels. Use another family.")
+        raise ValueError(
+            "y holds continuous numbers, but the multinomial family needs labels. Use another family."
+        )
 
 
 def as_response(y: Any, family: Family, classes: np.ndarray | None, n_rows: int) -> Any:
     """y as numbers: the position of each label among `classes`, if there are classes."""
     if classes is None or (classes.dtype.kind == "b" and not _is_text(y)):
-        return per_row(y, "y", n_rows, wide=not isinstance(family, BuiltIn) and np.shape(y)[1:] != (1,))
+        return per_row(
+            y, "y", n_rows, wide=not isinstance(family, BuiltIn) and np.shape(y)[1:] != (1,)
+        )
     coded = _as_labels(y)
     check_length(len(coded.codes), "y", n_rows)
     return coded.codes if coded.classes is classes else recode(coded, as_levels(classes), "y", None)
 
 
 def check_response(
-    y: Any, family: Family, weights: Any, rows: np.ndarray | range | None, argument: str = "y", scalar: bool = False
+    y: Any,
+    family: Family,
+    weights: Any,
+    rows: np.ndarray | range | None,
+    argument: str = "y",
+    scalar: bool = False,
 ) -> None:
     """Refuse a y that the family cannot produce, unless its row has no weight."""
     ends, parts = np.array(finite_range(y, argument, rows)), family.parts
@@ -95,7 +124,12 @@ def check_response(
         if isinstance(family, BuiltIn) and np.all(family.call(parts.support, ends)):
             return
         bad, rule = ~np.asarray(family.call(parts.support, y)), parts.support_text
-    elif parts.saturated is None and parts.deviance is None and parts.statistic is None and (scalar or y.ndim == 1):
+    elif (
+        parts.saturated is None
+        and parts.deviance is None
+        and parts.statistic is None
+        and (scalar or y.ndim == 1)
+    ):
         # The means of a family fill an interval, so its two ends tell whether every y is in or on it.
         if any(value is None for value in family.params.values()):
             return

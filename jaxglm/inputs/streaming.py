@@ -22,15 +22,22 @@ MIXED_RUNS = 64  # stretches of an array that each shuffled batch draws on
 
 
 def is_scan(data: Any) -> bool:
-    return "jaxglm.tables.files" in sys.modules and isinstance(data, sys.modules["jaxglm.tables.files"].Scan)
+    return "jaxglm.tables.files" in sys.modules and isinstance(
+        data, sys.modules["jaxglm.tables.files"].Scan
+    )
 
 
-def _frames(scan: Any, formula: str, names: list[str], verbatim: list[str]) -> Callable[..., Iterator[Any]]:
+def _frames(
+    scan: Any, formula: str, names: list[str], verbatim: list[str]
+) -> Callable[..., Iterator[Any]]:
     """A reader of the columns that a model uses, with its cluster and fold labels kept as text."""
     from jaxglm.tables.formulas import referenced_columns, text_columns
     from jaxglm.tables.prefetch import prefetch
 
-    wanted, text = [*referenced_columns(formula, scan.columns), *names], [*text_columns(formula), *verbatim]
+    wanted, text = (
+        [*referenced_columns(formula, scan.columns), *names],
+        [*text_columns(formula), *verbatim],
+    )
     return lambda **how: prefetch(scan.batches(wanted or scan.columns[:1], text=text, **how), 1)
 
 
@@ -43,7 +50,12 @@ class Files(NamedTuple):
 
 
 def learn_files(
-    formula: Any, scan: Any, per_row: Mapping[str, Any], family: Family, coding: dict[str, Any], gather: Gather
+    formula: Any,
+    scan: Any,
+    per_row: Mapping[str, Any],
+    family: Family,
+    coding: dict[str, Any],
+    gather: Gather,
 ) -> Files:
     """Read the files for the formula's levels and transforms. `per_row` may also name the column of `folds`."""
     from jaxglm.tables.formulas import FormulaEncoder, check_formula
@@ -67,16 +79,24 @@ def learn_files(
         return np.all(present, axis=0) if present else None
 
     encoder = FormulaEncoder.learn_batches(
-        formula, lambda: ((f, complete(f)) for f in read()), gather=gather, exclude=list(per_row.values()), **coding
+        formula,
+        lambda: ((f, complete(f)) for f in read()),
+        gather=gather,
+        exclude=list(per_row.values()),
+        **coding,
     )
     if encoder.classes is not None and not takes_labels(family):
-        raise ValueError(f"{encoder.response_name!r} holds labels, but the {family.name} family needs numbers.")
+        raise ValueError(
+            f"{encoder.response_name!r} holds labels, but the {family.name} family needs numbers."
+        )
     given = {key: name for key, name in per_row.items() if key != "folds"}
     schema = Schema.of(encoder, given).with_classes(encoder.classes, family)
     levels = {key: _levels(scan, name, gather) for key, name in grouping.items()}
 
     def tables(seed: int | None, at_least: int) -> Iterator[Table]:
-        rows = max(at_least, BATCH_BYTES // (8 * (len(set(schema.terms)) + len(schema.columns) // 64 + 4)))
+        rows = max(
+            at_least, BATCH_BYTES // (8 * (len(set(schema.terms)) + len(schema.columns) // 64 + 4))
+        )
         for frame in read(rows=min(rows, max(at_least, 3 * 2**17)), seed=seed):
             first = frame.index[0]
             frame = frame if (whole := complete(frame)) is None or whole.all() else frame[whole]
@@ -97,21 +117,33 @@ def _levels(scan: Any, name: str, gather: Gather) -> list:
     return sorted(set().union(*gather(sorted(found))))
 
 
-def shared_codes(x: Any, y: Any, clusters: Any, kept: np.ndarray | None, gather: Gather) -> np.ndarray:
+def shared_codes(
+    x: Any, y: Any, clusters: Any, kept: np.ndarray | None, gather: Gather
+) -> np.ndarray:
     """Cluster codes on which all processes agree."""
-    values = column(y if isinstance(x, str) else x, clusters, "clusters") if isinstance(clusters, str) else clusters
+    values = (
+        column(y if isinstance(x, str) else x, clusters, "clusters")
+        if isinstance(clusters, str)
+        else clusters
+    )
     coded = labels(values if kept is None else np.asarray(values)[kept])
     return recode(coded, sorted(set().union(*gather(as_levels(coded.classes)))), "clusters", None)
 
 
-def model_frames(scan: Any, schema: Schema, more: Iterable[str] = (), rows: int | None = None) -> Iterator[Any]:
+def model_frames(
+    scan: Any, schema: Schema, more: Iterable[str] = (), rows: int | None = None
+) -> Iterator[Any]:
     """Batches of the columns that a fitted model reads, and of those among `more` that the files have."""
     if schema.encoder is None:
-        raise TypeError("The model was fitted on an array, whose columns have no names to look for in files.")
+        raise TypeError(
+            "The model was fitted on an array, whose columns have no names to look for in files."
+        )
     named = [name for name in (*schema.named.values(), *more) if name in scan.columns]
     columns = [*map(str, schema.encoder.columns), *named] or scan.columns[:1]
     contents = schema.encoder.to_json()["contents"]
-    return scan.batches(columns, rows=rows, verbatim=[name for name in columns if contents.get(name) == "text"])
+    return scan.batches(
+        columns, rows=rows, verbatim=[name for name in columns if contents.get(name) == "text"]
+    )
 
 
 def read_whole(scan: Any, schema: Schema) -> Any:
@@ -138,12 +170,18 @@ def array_batches(data: Data, names: Sequence[str]) -> Batches:
         data.matrix.n_rows,
         list(filter(None, map(_mapping, (data.matrix.dense, *data.columns.values())))),
     )
-    data = data._replace(columns={name: v if _mapping(v) else np.array(v) for name, v in data.columns.items()})
+    data = data._replace(
+        columns={name: v if _mapping(v) else np.array(v) for name, v in data.columns.items()}
+    )
     checked = False
 
     def batches(seed: int | None, at_least: int) -> Iterator[Data]:
         nonlocal checked
-        size = max(at_least, 3 << int(BATCH_BYTES * n_rows / data.matrix.nbytes / 3).bit_length() - 1, MIXED_RUNS)
+        size = max(
+            at_least,
+            3 << int(BATCH_BYTES * n_rows / data.matrix.nbytes / 3).bit_length() - 1,
+            MIXED_RUNS,
+        )
         run = -(-size // MIXED_RUNS)
         starts = np.arange(0, n_rows, run)
         starts = starts if seed is None else np.random.default_rng(seed).permutation(starts)
@@ -187,5 +225,7 @@ def census(batches: Iterator[Data]) -> Census:
             parts.append(data.take(np.flatnonzero(rng.random(size) < share)))
         while sum(p.matrix.nbytes + 16 * p.matrix.n_rows for p in parts) > SAMPLE_BYTES:
             share /= 2
-            parts = [part.take(np.flatnonzero(rng.random(part.matrix.n_rows) < 0.5)) for part in parts]
+            parts = [
+                part.take(np.flatnonzero(rng.random(part.matrix.n_rows) < 0.5)) for part in parts
+            ]
     return Census(n_rows, n_obs, largest, Data.stack(parts))

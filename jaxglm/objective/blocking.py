@@ -22,14 +22,19 @@ def _indexed_least(part: Indexed, many: int, gram: bool) -> int:
     return min(32 * reach**2 if gram else 8 * reach, 2**20 // many, 2**16)
 
 
-def block_rows(design: Design, length: int, block_bytes: int, many: int, outputs: int, gram: int) -> int:
+def block_rows(
+    design: Design, length: int, block_bytes: int, many: int, outputs: int, gram: int
+) -> int:
     """For `many` linear predictors a row, each with this many outputs, and `gram` Gram matrices for each."""
     per_row, least, most = 4 * outputs * many, 32, length
     for part in design.parts:
         made_dense = True
         if isinstance(part, Indexed):
             per_row += part.columns.shape[1] * many // 2 + 1
-            least, most = max(least, _indexed_least(part, many, bool(gram))), min(most, part.run_rows or most)
+            least, most = (
+                max(least, _indexed_least(part, many, bool(gram))),
+                min(most, part.run_rows or most),
+            )
             made_dense = part.rows is not None or part.width < 6 * part.columns.shape[1]
         else:
             per_row += part.width

@@ -22,7 +22,9 @@ _worker = threading.local()
 
 @functools.cache
 def _pool() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(max(CORES, jax.local_device_count()), "jaxglm", lambda: setattr(_worker, "busy", True))
+    return ThreadPoolExecutor(
+        max(CORES, jax.local_device_count()), "jaxglm", lambda: setattr(_worker, "busy", True)
+    )
 
 
 @functools.cache
@@ -72,9 +74,15 @@ class Devices:
             devices = [devices]
         elif isinstance(devices, str) and devices.lower() == "all":
             devices = available
-        if not isinstance(devices, list | tuple) or not devices or not all(isinstance(d, jax.Device) for d in devices):
+        if (
+            not isinstance(devices, list | tuple)
+            or not devices
+            or not all(isinstance(d, jax.Device) for d in devices)
+        ):
             count = len(available)
-            raise ValueError(f'devices must be "all", a count up to {count}, or JAX devices, not {devices!r}.')
+            raise ValueError(
+                f'devices must be "all", a count up to {count}, or JAX devices, not {devices!r}.'
+            )
         return cls(tuple(devices))
 
     @classmethod
@@ -82,7 +90,9 @@ class Devices:
         if isinstance(data, jax.Array) and not isinstance(data, jax.core.Tracer):
             return cls(tuple(sorted(data.devices(), key=lambda device: device.id)))
         default = jax.default_device.value
-        return cls((default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0],))
+        return cls(
+            (default if isinstance(default, jax.Device) else jax.local_devices(backend=default)[0],)
+        )
 
     @functools.cached_property
     def local(self) -> tuple[Any, ...]:
@@ -115,13 +125,21 @@ class Devices:
     def free_bytes(self) -> float:
         """The free memory of the fullest accelerator, or the machine's whole memory."""
         if self.on_cpu:
-            return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") if hasattr(os, "sysconf") else 2**34
+            return (
+                os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+                if hasattr(os, "sysconf")
+                else 2**34
+            )
         stats = [device.memory_stats() or {} for device in self.local]
         return min(one.get("bytes_limit", 2**34) - one.get("bytes_in_use", 0) for one in stats)
 
     def block_bytes(self) -> int:
         """A power of two, so that small changes in free memory compile nothing."""
-        return CACHE_BYTES if self.on_cpu else min(2**30, 1 << int(self.free_bytes() / 16).bit_length() - 1)
+        return (
+            CACHE_BYTES
+            if self.on_cpu
+            else min(2**30, 1 << int(self.free_bytes() / 16).bit_length() - 1)
+        )
 
     def fetch(self, tree: Any) -> Any:
         """As NumPy arrays. An accelerator's copies all start before any is waited for."""
@@ -135,7 +153,9 @@ class Devices:
         flat = np.concatenate([np.ravel(leaf) for leaf in leaves])
         shares = np.zeros((len(self.local), flat.size), flat.dtype)
         shares[0] = flat
-        spread = jax.make_array_from_process_local_data(NamedSharding(self.mesh, PartitionSpec("rows")), shares)
+        spread = jax.make_array_from_process_local_data(
+            NamedSharding(self.mesh, PartitionSpec("rows")), shares
+        )
         total = np.asarray(_all_reduce(self.mesh)(spread).addressable_data(0))
         parts = np.split(total, np.cumsum([leaf.size for leaf in leaves])[:-1])
         return jax.tree.unflatten(
@@ -151,9 +171,13 @@ class Devices:
         text = np.frombuffer(json.dumps([value, failure]).encode(), np.uint8)
         size = 1 << int(process_allgather(np.int32(len(text))).max()).bit_length()
         texts = process_allgather(np.pad(text, (0, size - len(text)), constant_values=ord(" ")))
-        values, failures = zip(*(json.loads(np.asarray(text).tobytes()) for text in texts), strict=True)
+        values, failures = zip(
+            *(json.loads(np.asarray(text).tobytes()) for text in texts), strict=True
+        )
         if failure is None and any(failures):
-            raise _ElsewhereError(next(f"In process {k}: {text}" for k, text in enumerate(failures) if text))
+            raise _ElsewhereError(
+                next(f"In process {k}: {text}" for k, text in enumerate(failures) if text)
+            )
         return list(values)
 
     @contextlib.contextmanager
@@ -170,4 +194,6 @@ class Devices:
 
 @functools.cache
 def _all_reduce(mesh: Mesh) -> Callable:
-    return jax.jit(lambda shares: shares.sum(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec()))
+    return jax.jit(
+        lambda shares: shares.sum(axis=0), out_shardings=NamedSharding(mesh, PartitionSpec())
+    )

@@ -30,7 +30,9 @@ def _is_common(node: Any) -> bool:
 
 def map_lanes(function: Callable, tree: Any) -> Any:
     """Apply a function to each array that has a lane axis."""
-    return jax.tree.map(lambda node: node if _is_common(node) else function(node), tree, is_leaf=_is_common)
+    return jax.tree.map(
+        lambda node: node if _is_common(node) else function(node), tree, is_leaf=_is_common
+    )
 
 
 def full_precision() -> AbstractContextManager:
@@ -42,6 +44,8 @@ def over_lanes(function: Callable, width: int, *args: Any) -> Any:
     """`vmap`, but one lane is simply unpacked: that traces faster and keeps matrix-vector products as they are."""
     with full_precision():
         if width == 1:
-            return jax.tree.map(lambda result: result[None], function(*map_lanes(lambda array: array[0], args)))
+            return jax.tree.map(
+                lambda result: result[None], function(*map_lanes(lambda array: array[0], args))
+            )
         axes = jax.tree.map(lambda node: None if _is_common(node) else 0, args, is_leaf=_is_common)
         return jax.vmap(function, axes, axis_name=LANES)(*args)

@@ -20,11 +20,16 @@ class Data(NamedTuple):
     columns: dict[str, Any]
 
     def take(self, rows: np.ndarray | slice) -> "Data":
-        return Data(self.matrix.take(rows), {name: values[rows] for name, values in self.columns.items()})
+        return Data(
+            self.matrix.take(rows), {name: values[rows] for name, values in self.columns.items()}
+        )
 
     @classmethod
     def stack(cls, parts: list["Data"]) -> "Data":
-        columns = {name: np.concatenate([part.columns[name] for part in parts]) for name in parts[0].columns}
+        columns = {
+            name: np.concatenate([part.columns[name] for part in parts])
+            for name in parts[0].columns
+        }
         return cls(Matrix.stack([part.matrix for part in parts]), columns)
 
 
@@ -37,7 +42,9 @@ class Layout:
     dtype: Any
     devices: Devices
     own_column: bool = False
-    shuffles: bool = False  # minibatches will be drawn, so rows must be contiguous and all pieces of one shape
+    shuffles: bool = (
+        False  # minibatches will be drawn, so rows must be contiguous and all pieces of one shape
+    )
 
     def target(self, device: Any) -> Any:
         return None if device.platform == "cpu" and device == jax.local_devices()[0] else device
@@ -46,11 +53,21 @@ class Layout:
         dtype = values.dtype if name in ("folds", "clusters") else self.dtype
         return padded(values, capacity, dtype, self.target(device), axis)
 
-    def rows(self, data: Data, device: Any, capacity: int | None = None, row_length: int | None = None) -> Rows:
+    def rows(
+        self, data: Data, device: Any, capacity: int | None = None, row_length: int | None = None
+    ) -> Rows:
         capacity, matrix = capacity or capacity_for(data.matrix), data.matrix
         if self.shuffles and isinstance(matrix.dense, np.ndarray):
             matrix = replace(matrix, dense=np.ascontiguousarray(matrix.dense))
-        design = place(matrix, self.basis, self.intercept, capacity, self.dtype, self.target(device), row_length)
+        design = place(
+            matrix,
+            self.basis,
+            self.intercept,
+            capacity,
+            self.dtype,
+            self.target(device),
+            row_length,
+        )
         return Rows(
             replace(design, own_column=self.own_column),
             {

@@ -83,7 +83,10 @@ class Objective:
         return self.design.split(coef.reshape(self.design.width, *self.likelihood.shape))
 
     def batch(self, rows: Run | Array, counts: Array, role: int = TRAINING) -> Batch:
-        columns = {name: choose(values, rows) for name, values in (self.rows.columns | self.lane.own).items()}
+        columns = {
+            name: choose(values, rows)
+            for name, values in (self.rows.columns | self.lane.own).items()
+        }
         if (folds := columns.get("folds")) is not None:
             fold = self.lane.fold
             if folds.ndim == 1:
@@ -91,13 +94,20 @@ class Objective:
             else:
                 counts &= jnp.where(fold >= 0, folds[:, fold], TRAINING) == role
         weights = jnp.where(counts, columns.get("weights", 1), 0).astype(self.rows.dtype)
-        return Batch(self.design.block(rows, self.rows.dtype, columns.get("column")), columns, weights)
+        return Batch(
+            self.design.block(rows, self.rows.dtype, columns.get("column")), columns, weights
+        )
 
     def block_rows(self, outputs: int = 1, gram: bool = False) -> int:
         """How many rows a block has, when each row yields `outputs` numbers per lane and class."""
         classes = math.prod(self.likelihood.shape)
         return block_rows(
-            self.design, self._length, self.rows.block_bytes, self.width * classes, outputs, gram * classes
+            self.design,
+            self._length,
+            self.rows.block_bytes,
+            self.width * classes,
+            outputs,
+            gram * classes,
         )
 
     def whole(self) -> Batch:
@@ -111,7 +121,11 @@ class Objective:
         start = jnp.minimum(begin, self._length - size)
         index = start + jnp.arange(size)
         new = (index >= begin) & (index < stop)
-        rows = Run(start, size) if self.rows.sample is None else choose(self.rows.sample, Run(start, size))
+        rows = (
+            Run(start, size)
+            if self.rows.sample is None
+            else choose(self.rows.sample, Run(start, size))
+        )
         return start, self.batch(rows, new, role), new
 
     @property
@@ -120,23 +134,38 @@ class Objective:
 
     @property
     def _span(self) -> Any:
-        return (0, self.rows.capacity) if self.rows.span is None else (self.rows.span[0], self.rows.span[1])
+        return (
+            (0, self.rows.capacity)
+            if self.rows.span is None
+            else (self.rows.span[0], self.rows.span[1])
+        )
 
     def _loop(self, body: Callable[[Array, Any], Any], initial: Any, size: int) -> Any:
         first, stop = self._span
         return lax.fori_loop(
-            0, (stop - first + size - 1) // size, lambda k, so_far: body(k.astype(int), so_far), initial
+            0,
+            (stop - first + size - 1) // size,
+            lambda k, so_far: body(k.astype(int), so_far),
+            initial,
         )
 
     def fold(self, add: Callable[[Any, Batch], Any], initial: Any, size: int) -> Any:
-        return self._loop(lambda number, so_far: add(so_far, self._block(number, size)[1]), initial, size)
+        return self._loop(
+            lambda number, so_far: add(so_far, self._block(number, size)[1]), initial, size
+        )
 
-    def total(self, function: Callable[[Batch], Any], size: int | None = None, role: int = TRAINING) -> Any:
+    def total(
+        self, function: Callable[[Batch], Any], size: int | None = None, role: int = TRAINING
+    ) -> Any:
         """The sum of a function over all blocks."""
         size = size or self.block_rows()
-        term = jax.jit(lambda number: function(self._block(number, size, role)[1]), inline=True)  # traced only once
+        term = jax.jit(
+            lambda number: function(self._block(number, size, role)[1]), inline=True
+        )  # traced only once
         zeros = jax.tree.map(jnp.zeros_like, term.eval_shape(jnp.zeros((), int)))
-        return self._loop(lambda number, sums: jax.tree.map(jnp.add, sums, term(number)), zeros, size)
+        return self._loop(
+            lambda number, sums: jax.tree.map(jnp.add, sums, term(number)), zeros, size
+        )
 
     def each(self, function: Callable[[Batch], Array], size: int) -> Array:
         """A function's value for every stored row."""
@@ -144,10 +173,17 @@ class Objective:
 
         def fill(number: Array, values: Array) -> Array:
             start, batch, new = self._block(number, size)
-            new, old = new.reshape((-1,) + (1,) * (shape.ndim - 1)), choose(values, Run(start, size))
-            return lax.dynamic_update_slice_in_dim(values, jnp.where(new, function(batch), old), start, 0)
+            new, old = (
+                new.reshape((-1,) + (1,) * (shape.ndim - 1)),
+                choose(values, Run(start, size)),
+            )
+            return lax.dynamic_update_slice_in_dim(
+                values, jnp.where(new, function(batch), old), start, 0
+            )
 
-        return self._loop(fill, jnp.zeros((self.rows.capacity, *shape.shape[1:]), shape.dtype), size)
+        return self._loop(
+            fill, jnp.zeros((self.rows.capacity, *shape.shape[1:]), shape.dtype), size
+        )
 
 
 @program(0, 1)

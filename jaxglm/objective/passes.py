@@ -42,7 +42,12 @@ def batch_sums(
     }
     if curvature is None:
         return sums
-    h = _rounded(batch.weigh(_rounded(jax.vmap(likelihood.curvature, (0, 0, None))(z, batch.y, expected), 23)), 27)
+    h = _rounded(
+        batch.weigh(
+            _rounded(jax.vmap(likelihood.curvature, (0, 0, None))(z, batch.y, expected), 23)
+        ),
+        27,
+    )
     if convex and not likelihood.shape:
         h = jnp.maximum(h, 0)
     sums["stiffness"] = jnp.atleast_2d(h.sum(axis=0))
@@ -50,7 +55,9 @@ def batch_sums(
         h = jnp.trace(h, axis1=1, axis2=2) if likelihood.shape and curvature == "columns" else h
         sums["gram"] = batch.x.gram(h, objective.width, jnp.float32 if rough else h.dtype)
     elif curvature == "arrow":
-        sums["rest"], sums["border"], sums["levels"] = batch.x.arrow(h, objective.design.last_factor, objective.width)
+        sums["rest"], sums["border"], sums["levels"] = batch.x.arrow(
+            h, objective.design.last_factor, objective.width
+        )
     elif curvature == "diagonal":
         h = jnp.diagonal(h, axis1=1, axis2=2) if likelihood.shape else h
         sums["first"], sums["second"] = batch.x.rmatvec(h), batch.x.squared().rmatvec(h)
@@ -73,7 +80,12 @@ def join(objective: Objective, sums: Sums) -> Sums:
     design = objective.design
     vector = lambda pieces: design.join(pieces).ravel()  # noqa: E731
     joins: dict[str, Any] = dict(
-        gradient=vector, first=vector, second=vector, gram=design.join_gram, rest=symmetric, border=jnp.hstack
+        gradient=vector,
+        first=vector,
+        second=vector,
+        gram=design.join_gram,
+        rest=symmetric,
+        border=jnp.hstack,
     )
     return {key: joins[key](value) if key in joins else value for key, value in sums.items()}
 
@@ -86,10 +98,14 @@ def sums(objective: Objective, coef: Array, expected: Array | bool = True, **req
     """
     coefs, kind = objective.split(coef), request.get("curvature")
     size = objective.block_rows(
-        math.prod(objective.likelihood.shape) if kind else 1, gram=kind in ("dense", "columns", "arrow")
+        math.prod(objective.likelihood.shape) if kind else 1,
+        gram=kind in ("dense", "columns", "arrow"),
     )
     return join(
-        objective, objective.total(lambda batch: batch_sums(objective, batch, coefs, expected, **request), size)
+        objective,
+        objective.total(
+            lambda batch: batch_sums(objective, batch, coefs, expected, **request), size
+        ),
     )
 
 
@@ -100,13 +116,20 @@ def with_products(objective: Objective) -> Callable[[Array], Sums]:
     both = both_ways(x)
 
     def at(coef: Array) -> Sums:
-        sums = join(objective, batch_sums(objective, batch, objective.split(coef), curvature="rows"))
+        sums = join(
+            objective, batch_sums(objective, batch, objective.split(coef), curvature="rows")
+        )
         unit = jnp.abs(sums["rows"]).max()  # the curvature may be beyond float32's range
         h = (sums.pop("rows") / unit).astype(jnp.float32)
 
         def times(vector: Array) -> Array:
             z = both.matvec(objective.split(vector.astype(h.dtype)))
-            return unit * design.join(both.rmatvec(h * z if h.ndim == 1 else (h * z[:, None]).sum(axis=-1))).ravel()
+            return (
+                unit
+                * design.join(
+                    both.rmatvec(h * z if h.ndim == 1 else (h * z[:, None]).sum(axis=-1))
+                ).ravel()
+            )
 
         second = x.squared().rmatvec(h if h.ndim == 1 else jnp.diagonal(h, axis1=1, axis2=2))
         return sums | {"times": times, "second": unit * design.join(second).ravel()}
@@ -118,7 +141,8 @@ def slopes(objective: Objective, coef: Array) -> Array:
     """Each row's weight times the slope of its loss."""
     coefs, loss_and_slope = objective.split(coef), jax.vmap(objective.likelihood.loss_and_slope)
     return objective.each(
-        lambda batch: batch.weigh(loss_and_slope(batch.predictor(coefs), batch.y)[1]), objective.block_rows()
+        lambda batch: batch.weigh(loss_and_slope(batch.predictor(coefs), batch.y)[1]),
+        objective.block_rows(),
     )
 
 
@@ -127,14 +151,20 @@ def gradient(objective: Objective) -> Sums:
 
     def one(batch: Batch) -> Sums:
         counts = jnp.sign(batch.weights)
-        return {"weight": batch.weights.sum(), "gradient": batch.x.rmatvec(scale_rows(counts, batch.columns["slopes"]))}
+        return {
+            "weight": batch.weights.sum(),
+            "gradient": batch.x.rmatvec(scale_rows(counts, batch.columns["slopes"])),
+        }
 
     return join(objective, objective.total(one))
 
 
 def softened(objective: Objective, coef: Array, earlier: Array) -> Sums:
     """The weight of the rows whose curvature is under a quarter of what it was at the `earlier` coefficients."""
-    both, curvature = (objective.split(coef), objective.split(earlier)), objective.likelihood.information
+    both, curvature = (
+        (objective.split(coef), objective.split(earlier)),
+        objective.likelihood.information,
+    )
 
     def one(batch: Batch) -> Sums:
         now, before = (jax.vmap(curvature)(batch.predictor(coefs)) for coefs in both)
@@ -149,10 +179,15 @@ def survey(objective: Objective) -> Sums:
     def one(batch: Batch) -> Sums:
         sums = {
             "weight": batch.weights.sum(),
-            "statistic": batch.weigh(jax.vmap(objective.likelihood.family.statistic)(batch.y)).sum(axis=0),
+            "statistic": batch.weigh(jax.vmap(objective.likelihood.family.statistic)(batch.y)).sum(
+                axis=0
+            ),
         }
         if (offset := batch.columns.get("offset")) is not None:
-            sums |= {"offset": batch.weigh(offset).sum(axis=0), "exposure": batch.weigh(jnp.exp(offset)).sum(axis=0)}
+            sums |= {
+                "offset": batch.weigh(offset).sum(axis=0),
+                "exposure": batch.weigh(jnp.exp(offset)).sum(axis=0),
+            }
         return sums
 
     return objective.total(one)
@@ -163,6 +198,10 @@ def moments(objective: Objective) -> Sums:
 
     def one(batch: Batch) -> Sums:
         x, weights = batch.x, batch.weights
-        return {"weight": weights.sum(), "first": x.rmatvec(weights), "second": x.squared().rmatvec(weights)}
+        return {
+            "weight": weights.sum(),
+            "first": x.rmatvec(weights),
+            "second": x.squared().rmatvec(weights),
+        }
 
     return join(objective, objective.total(one))

@@ -70,7 +70,11 @@ class Source:
         return self
 
     def _local_total(self, kernel: Callable, lanes: Lanes, args: tuple, options: dict) -> Any:
-        results = (result for window in self.windows() for result in window.run(kernel, lanes, args, options))
+        results = (
+            result
+            for window in self.windows()
+            for result in window.run(kernel, lanes, args, options)
+        )
         return functools.reduce(_add, results)
 
     def total(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> Any:
@@ -92,7 +96,9 @@ class Source:
         return self.witness != []
 
     def check_unchanged(self) -> None:
-        if self.witness and not np.array_equal(self.witness[0]()["gradient"], self.witness[1], equal_nan=True):
+        if self.witness and not np.array_equal(
+            self.witness[0]()["gradient"], self.witness[1], equal_nan=True
+        ):
             raise ValueError(
                 "X has changed since the fit, which reads a large X in place rather than copying it. "
                 "Ask for this statistic before changing X, or fit again."
@@ -100,7 +106,9 @@ class Source:
 
     def column(self, name: str) -> np.ndarray | None:
         """A per-row column as it was fitted, if there is one."""
-        pieces = [(p.rows.columns.get(name), p.where) for window in self.windows() for p in window.pieces]
+        pieces = [
+            (p.rows.columns.get(name), p.where) for window in self.windows() for p in window.pieces
+        ]
         if pieces[0][0] is None:
             return None
         return np.concatenate([np.asarray(values)[: at.stop - at.start] for values, at in pieces])
@@ -110,7 +118,9 @@ class Source:
         parts = [
             np.asarray(values)[:, : piece.where.stop - piece.where.start]
             for window in self.windows()
-            for piece, values in zip(window.pieces, window.run(kernel, lanes, args, options, False), strict=True)
+            for piece, values in zip(
+                window.pieces, window.run(kernel, lanes, args, options, False), strict=True
+            )
         ]
         return np.concatenate(parts, axis=1)
 
@@ -131,16 +141,26 @@ def _shards(data: Data, devices: tuple) -> list[tuple[Data, slice, Any]]:
         bare, pieces = Data(replace(data.matrix, dense=None), data.columns), []
         for shard in sorted(shards.values(), key=lambda shard: shard.index[0].start):
             part = bare.take(shard.index[0])
-            pieces.append((part._replace(matrix=replace(part.matrix, dense=shard.data)), shard.index[0], shard.device))
+            pieces.append(
+                (
+                    part._replace(matrix=replace(part.matrix, dense=shard.data)),
+                    shard.index[0],
+                    shard.device,
+                )
+            )
         return pieces
     edges = [n_rows * k // len(devices) for k in range(len(devices) + 1)]
-    return [(data.take(at), at, d) for d, at in zip(devices, map(slice, edges, edges[1:]), strict=False)]
+    return [
+        (data.take(at), at, d) for d, at in zip(devices, map(slice, edges, edges[1:]), strict=False)
+    ]
 
 
 class Memory(Source):
     """Rows that fit in the devices' memory, divided among them."""
 
-    def __init__(self, data: Data, layout: Layout, n_rows: int | None = None, capacity: int | None = None) -> None:
+    def __init__(
+        self, data: Data, layout: Layout, n_rows: int | None = None, capacity: int | None = None
+    ) -> None:
         self.data, self.layout, self.shape = data, layout, data.matrix
         self.n_rows = sum(layout.devices.gather(data.matrix.n_rows)) if n_rows is None else n_rows
         shards = _shards(data, layout.devices.local)
@@ -149,9 +169,17 @@ class Memory(Source):
             csr, most = data.matrix.indexed, max(part.matrix.n_rows for part, _, _ in shards)
             longest = int(np.diff(csr.indptr).max(initial=1)) if hasattr(csr, "indptr") else 0
             # One spare row makes each piece a copy, where one read in place would bring its own alignment.
-            capacity, row_length = np.max(layout.devices.gather([most + 1, longest]), axis=0).tolist()
-        self.pieces = [Piece(layout.rows(part, d, capacity, row_length), at, d, {}) for part, at, d in shards]
-        self.witness = [] if layout.devices.on_cpu and any(is_borrowed(part.matrix) for part, _, _ in shards) else None
+            capacity, row_length = np.max(
+                layout.devices.gather([most + 1, longest]), axis=0
+            ).tolist()
+        self.pieces = [
+            Piece(layout.rows(part, d, capacity, row_length), at, d, {}) for part, at, d in shards
+        ]
+        self.witness = (
+            []
+            if layout.devices.on_cpu and any(is_borrowed(part.matrix) for part, _, _ in shards)
+            else None
+        )
 
     def _changed(self, change: Callable[[Piece], Piece]) -> Self:
         other = copy.copy(self)
@@ -162,8 +190,12 @@ class Memory(Source):
         """The same rows with one more per-row column."""
 
         def add(piece: Piece) -> Piece:
-            column = self.layout.column(name, values[piece.where], piece.rows.capacity, piece.device)
-            return piece._replace(rows=replace(piece.rows, columns=piece.rows.columns | {name: column}))
+            column = self.layout.column(
+                name, values[piece.where], piece.rows.capacity, piece.device
+            )
+            return piece._replace(
+                rows=replace(piece.rows, columns=piece.rows.columns | {name: column})
+            )
 
         other = self._changed(add)
         other.data = self.data and self.data._replace(columns=self.data.columns | {name: values})
@@ -173,8 +205,12 @@ class Memory(Source):
         """The same rows with columns, each (lanes, rows), that differ from lane to lane."""
 
         def add(piece: Piece) -> Piece:
-            place = functools.partial(self.layout.column, capacity=piece.rows.capacity, device=piece.device, axis=1)
-            return piece._replace(own={name: place(name, values[:, piece.where]) for name, values in own.items()})
+            place = functools.partial(
+                self.layout.column, capacity=piece.rows.capacity, device=piece.device, axis=1
+            )
+            return piece._replace(
+                own={name: place(name, values[:, piece.where]) for name, values in own.items()}
+            )
 
         other = self._changed(add)
         other.data = None
@@ -182,14 +218,18 @@ class Memory(Source):
 
     def for_lane(self, lane: np.ndarray) -> Self:
         return self._changed(
-            lambda piece: piece._replace(own={name: values[lane] for name, values in piece.own.items()})
+            lambda piece: piece._replace(
+                own={name: values[lane] for name, values in piece.own.items()}
+            )
         )
 
     def without_columns(self) -> Self:
         design = Design((), None, True)
         other = self._changed(lambda piece: piece._replace(rows=replace(piece.rows, design=design)))
         other.data, other.shape, other.witness = None, Matrix(1), None
-        other.layout = replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True, own_column=False)
+        other.layout = replace(
+            self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True, own_column=False
+        )
         return other
 
     def windows(self, seed: int | None = None, at_least: int = 0) -> Iterator["Memory"]:
@@ -197,22 +237,35 @@ class Memory(Source):
 
     def sample(self, size: int) -> "Memory":
         """The rows are gathered block by block, in each pass, which is quicker than copying them once."""
-        by_column = any(getattr(part, "column_major", False) for part in self.pieces[0].rows.design.parts)
+        by_column = any(
+            getattr(part, "column_major", False) for part in self.pieces[0].rows.design.parts
+        )
 
         def thinned(piece: Piece) -> Piece:
             held = piece.where.stop - piece.where.start
             rows = spread_rows(held, math.ceil(size * held / self.n_rows), 8 if by_column else 1)
             sample = padded(rows, bucket(len(rows)), np.int64, self.layout.target(piece.device))
-            return piece._replace(rows=replace(piece.rows, sample=sample), where=slice(0, len(rows)))
+            return piece._replace(
+                rows=replace(piece.rows, sample=sample), where=slice(0, len(rows))
+            )
 
         other = self._changed(thinned)
         other.data, other.n_rows, other.witness = None, min(size, self.n_rows), None
         return other
 
     def _launch(self, kernel: Callable, options: dict, rows: Rows, lanes: Lanes, *args: Any) -> Any:
-        light = rows.capacity * len(lanes.fold) < 2**15 or rows.sample is not None or kernel is passes.survey
+        light = (
+            rows.capacity * len(lanes.fold) < 2**15
+            or rows.sample is not None
+            or kernel is passes.survey
+        )
         return run_kernel(
-            kernel, tuple(sorted(options.items())), rows, lanes, *args, effort="some" if light else "full"
+            kernel,
+            tuple(sorted(options.items())),
+            rows,
+            lanes,
+            *args,
+            effort="some" if light else "full",
         )
 
     def compile_ahead(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> None:
@@ -221,18 +274,28 @@ class Memory(Source):
         task = replace(piece.rows, span=np.array([0, 0])), lanes._replace(own=piece.own)
         in_background(lambda: self._launch(kernel, options, *task, *args))
 
-    def run(self, kernel: Callable, lanes: Lanes, args: tuple, options: dict, split: bool = True) -> Iterator:
+    def run(
+        self, kernel: Callable, lanes: Lanes, args: tuple, options: dict, split: bool = True
+    ) -> Iterator:
         """The kernel's result for each piece, or with `split` for each core's share of it."""
         if len(self.pieces) > 1:
             args = jax.tree.map(np.asarray, args)
         numbers = self.shape.n_dense + 4 * self.shape.entries_per_row + 8 * len(lanes.fold)
         # Products that are both wide and batched are large enough for XLA to share out among the cores itself.
-        split = split and self.layout.devices.on_cpu and not (len(lanes.fold) >= 8 and self.shape.n_dense > 4096)
+        split = (
+            split
+            and self.layout.devices.on_cpu
+            and not (len(lanes.fold) >= 8 and self.shape.n_dense > 4096)
+        )
         tasks = []
         for piece in self.pieces:
             n_rows = piece.where.stop - piece.where.start
-            shares = min(CORES // len(self.pieces), int(n_rows * numbers // THREAD_WORK), n_rows // 256)
+            shares = min(
+                CORES // len(self.pieces), int(n_rows * numbers // THREAD_WORK), n_rows // 256
+            )
             shares = max(shares, 1) if split else 1
             spans = (np.array([k, k + 1]) * n_rows // shares for k in range(shares))
-            tasks += [(replace(piece.rows, span=span), lanes._replace(own=piece.own)) for span in spans]
+            tasks += [
+                (replace(piece.rows, span=span), lanes._replace(own=piece.own)) for span in spans
+            ]
         return concurrently(lambda task: self._launch(kernel, options, *task, *args), tasks)

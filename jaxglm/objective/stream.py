@@ -48,16 +48,22 @@ class Stream(Source):
         return Memory(self.kept.take(spread_rows(here, math.ceil(share))), self.layout)
 
     def _changed(self, change: Callable[[Data], Data]) -> Self:
-        return replace(self, batches=lambda *how: map(change, self.batches(*how)), kept=change(self.kept))
+        return replace(
+            self, batches=lambda *how: map(change, self.batches(*how)), kept=change(self.kept)
+        )
 
     def having(self, name: str, compute: Callable[[Data], np.ndarray]) -> Self:
         """The same rows with one more column, computed from each batch. Its column "row" numbers the rows."""
-        return self._changed(lambda data: data._replace(columns=data.columns | {name: compute(data)}))
+        return self._changed(
+            lambda data: data._replace(columns=data.columns | {name: compute(data)})
+        )
 
     def without_columns(self) -> Self:
         other = self._changed(lambda data: data._replace(matrix=Matrix(data.matrix.n_rows)))
         return replace(
-            other, witness=None, layout=replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True)
+            other,
+            witness=None,
+            layout=replace(self.layout, basis=Basis(np.zeros(1), np.ones(1)), intercept=True),
         )
 
 

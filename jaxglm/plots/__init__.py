@@ -17,7 +17,9 @@ from jaxglm.plots import fits, scores, sweeps
 
 __all__ = ["kinds", "plot"]
 
-_FIT: dict[str, Callable] = dict(coefficients=fits.coefficients, residuals=fits.residuals, history=fits.history)
+_FIT: dict[str, Callable] = dict(
+    coefficients=fits.coefficients, residuals=fits.residuals, history=fits.history
+)
 _SWEEP: dict[str, Callable] = dict(scores=scores.scores, path=sweeps.path, history=sweeps.history)
 _NEEDS = {
     "coefficients": "a single Fit, such as fits[0]",
@@ -56,4 +58,6 @@ def plot(result: Result, kind: str | None = None, **options: Any) -> Figure:
     if kind not in available:
         others = f" This result has {listing(available)}." if available else ""
         raise ValueError(f"The {kind!r} plot needs {_NEEDS[kind]}.{others}")
-    return drawers[kind](result, **options).figure.figure  # the second step leads out of a subfigure
+    return drawers[kind](
+        result, **options
+    ).figure.figure  # the second step leads out of a subfigure

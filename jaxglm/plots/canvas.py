@@ -41,14 +41,20 @@ def panels(ax: Any, count: int = 1, width: float = 7.5, height: float = 4.4) -> 
 def shown(value: Any) -> str:
     """A name or a setting, short enough for a label."""
     text = f"{value:.3g}" if isinstance(value, float) else str(value)
-    return text if len(text) <= LONGEST_NAME else f"{text[: LONGEST_NAME // 2]}…{text[1 - LONGEST_NAME // 2 :]}"
+    return (
+        text
+        if len(text) <= LONGEST_NAME
+        else f"{text[: LONGEST_NAME // 2]}…{text[1 - LONGEST_NAME // 2 :]}"
+    )
 
 
 def legend(ax: Axes, entries: Sequence[tuple[Any, str]], title: str | None = None) -> None:
     """Beside the axes. Labels are set afterwards, or matplotlib would hide `_x` and typeset `$x$`."""
     if entries:
         handles, labels = zip(*entries, strict=True)
-        box = ax.legend(handles, ["."] * len(labels), title=title, loc="upper left", bbox_to_anchor=(1.01, 1))
+        box = ax.legend(
+            handles, ["."] * len(labels), title=title, loc="upper left", bbox_to_anchor=(1.01, 1)
+        )
         box.set(frame_on=False, alignment="left")
         box.get_title().set_parse_math(False)
         for text, label in zip(box.get_texts(), labels, strict=True):
@@ -57,7 +63,11 @@ def legend(ax: Axes, entries: Sequence[tuple[Any, str]], title: str | None = Non
 
 def colours(count: int) -> list[Any]:
     """Distinct colours for a few things, and an ordered scale for more."""
-    return [f"C{k}" for k in range(count)] if count <= 10 else list(colormaps["viridis"](np.linspace(0, 0.9, count)))
+    return (
+        [f"C{k}" for k in range(count)]
+        if count <= 10
+        else list(colormaps["viridis"](np.linspace(0, 0.9, count)))
+    )
 
 
 def largest(size: np.ndarray, top: int) -> np.ndarray:
@@ -78,7 +88,9 @@ def setting_axis(ax: Axes, key: str, values: np.ndarray) -> np.ndarray:
     ax.set_xlabel(key, parse_math=False)
     if values.dtype.kind not in "fiu":
         levels, places = ranks(values)
-        ax.set_xticks(range(len(levels)), map(shown, levels), parse_math=False, rotation=20, ha="right")
+        ax.set_xticks(
+            range(len(levels)), map(shown, levels), parse_math=False, rotation=20, ha="right"
+        )
         return places
     if is_wide(values):
         ax.set_xscale("log")
@@ -89,7 +101,11 @@ def setting_axis(ax: Axes, key: str, values: np.ndarray) -> np.ndarray:
 
 def ranks(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
     """The distinct values, sorted if they are numbers, and the position of each value among them."""
-    distinct = list(dict.fromkeys(values.tolist())) if values.dtype == object else np.unique(values).tolist()
+    distinct = (
+        list(dict.fromkeys(values.tolist()))
+        if values.dtype == object
+        else np.unique(values).tolist()
+    )
     position = {value: k for k, value in enumerate(distinct)}
     return distinct, np.array([position[value] for value in values.tolist()])
 
@@ -110,7 +126,9 @@ def step_axis(ax: Axes, unit: str) -> None:
 
 def step_curve(ax: Axes, values: np.ndarray, unit: str, **style: Any) -> Any:
     """Epochs count from 1, whereas iteration 0 is the starting point."""
-    return ax.plot(np.arange(len(values)) + (unit == "epoch"), values, marker=marker(values), **style)[0]
+    return ax.plot(
+        np.arange(len(values)) + (unit == "epoch"), values, marker=marker(values), **style
+    )[0]
 
 
 def marker(values: np.ndarray) -> str:
@@ -120,7 +138,9 @@ def marker(values: np.ndarray) -> str:
 
 def mark_diverged(ax: Axes, x: np.ndarray, y: np.ndarray | None = None) -> tuple[Any, str]:
     """Crosses, and their legend entry. Without y they go along the top edge: their losses have no place on the axis."""
-    at_top: dict[str, Any] = dict(transform=ax.get_xaxis_transform(), clip_on=False) if y is None else {}
+    at_top: dict[str, Any] = (
+        dict(transform=ax.get_xaxis_transform(), clip_on=False) if y is None else {}
+    )
     (crosses,) = ax.plot(x, np.ones(len(x)) if y is None else y, "x", color=FAILURE, **at_top)
     return crosses, f"diverged ({len(x)})"
 

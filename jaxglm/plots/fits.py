@@ -11,7 +11,9 @@ from jaxglm.results.fit import Fit
 from jaxglm.results.inference import check_level
 
 BINS = 20
-TAIL = 50  # how many of the lowest and of the highest residuals are drawn, however many rows there are
+TAIL = (
+    50  # how many of the lowest and of the highest residuals are drawn, however many rows there are
+)
 
 
 def coefficients(
@@ -35,13 +37,19 @@ def coefficients(
     (axes,) = canvas.panels(ax, height=1.4 + len(rows) * min(0.16 + 0.08 * len(classes), 0.6))
     axes.axvline(float(exponentiate), **canvas.GUIDE)
     entries = []
-    for place, ((k, label), colour) in enumerate(zip(classes.items(), canvas.colours(len(classes)), strict=True)):
+    for place, ((k, label), colour) in enumerate(
+        zip(classes.items(), canvas.colours(len(classes)), strict=True)
+    ):
         y = np.arange(len(rows)) + 0.7 * (place - (len(classes) - 1) / 2) / len(classes)
         if "lower" in table:
-            axes.hlines(y, scale(table["lower"][rows, k]), scale(table["upper"][rows, k]), color=colour)
+            axes.hlines(
+                y, scale(table["lower"][rows, k]), scale(table["upper"][rows, k]), color=colour
+            )
         (dots,) = axes.plot(scale(table["coef"][rows, k]), y, "o", color=colour, markersize=4)
         entries.append((dots, label))
-    labels = [canvas.shown(names[j]) + " (aliased)" * bool(np.isnan(table["coef"][j]).all()) for j in rows]
+    labels = [
+        canvas.shown(names[j]) + " (aliased)" * bool(np.isnan(table["coef"][j]).all()) for j in rows
+    ]
     axes.set_yticks(range(len(rows)), labels, parse_math=False)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.grid(axis="y", color="0.93")
@@ -49,10 +57,18 @@ def coefficients(
     if exponentiate:
         axes.set_xscale("log")
         canvas.plain_numbers(axes.xaxis)
-    note = f", with {100 * level:g}% interval" if "lower" in table else " (penalised)" * bool(fit.alpha)
+    note = (
+        f", with {100 * level:g}% interval"
+        if "lower" in table
+        else " (penalised)" * bool(fit.alpha)
+    )
     axes.set_xlabel(("exp(coefficient)" if exponentiate else "coefficient") + note)
     count = len(names) - first
-    title = "Coefficients" if len(rows) == count else f"The {len(rows)} largest of {count:,} coefficients"
+    title = (
+        "Coefficients"
+        if len(rows) == count
+        else f"The {len(rows)} largest of {count:,} coefficients"
+    )
     axes.set_title(title + ("" if fit.converged else f" ({fit.status})"))
     if fit.coef.ndim == 2 and len(entries) <= 20:
         reference = None if fit.classes is None or 0 in classes else canvas.shown(fit.classes[0])
@@ -67,7 +83,9 @@ def _estimates(fit: Fit, errors: str | None, clusters: Any, level: float) -> dic
     except ValueError:
         if errors is not None or clusters is not None:
             raise
-        table = {"coef": fit.coef}  # too many columns for a covariance, or a loaded point of a sweep
+        table = {
+            "coef": fit.coef
+        }  # too many columns for a covariance, or a loaded point of a sweep
     return {key: np.asarray(values).reshape(len(fit.names), -1) for key, values in table.items()}
 
 
@@ -83,14 +101,20 @@ def residuals(fit: Fit, *, ax: Any = None, max_points: int = 5000) -> Axes:
     live = slice(None) if (weights := fit.weights) is None else weights > 0
     by_class = fit.coef.ndim == 2
     along, kind, x_label = (
-        ("mean", "response", "fitted mean, all classes") if by_class else ("link", "Pearson", "linear predictor")
+        ("mean", "response", "fitted mean, all classes")
+        if by_class
+        else ("link", "Pearson", "linear predictor")
     )
     x, gaps = fit.fitted(along)[live].ravel(), fit.residuals(kind.lower())[live].ravel()
     axes = canvas.panels(ax, 1 if by_class else 3)
 
     drawn = _some(gaps, max_points)
-    dots: dict[str, Any] = dict(s=9, alpha=0.6 if len(drawn) < 500 else 0.25, linewidths=0, rasterized=True)
-    bins = np.searchsorted(np.quantile(x, np.linspace(0, 1, np.clip(len(x) // 50, 2, BINS) + 1)[1:-1]), x)
+    dots: dict[str, Any] = dict(
+        s=9, alpha=0.6 if len(drawn) < 500 else 0.25, linewidths=0, rasterized=True
+    )
+    bins = np.searchsorted(
+        np.quantile(x, np.linspace(0, 1, np.clip(len(x) // 50, 2, BINS) + 1)[1:-1]), x
+    )
     counts = np.bincount(bins)
 
     def binned(values: np.ndarray) -> np.ndarray:
@@ -98,7 +122,13 @@ def residuals(fit: Fit, *, ax: Any = None, max_points: int = 5000) -> Axes:
 
     views = [
         ("Trend", f"{kind} residual", gaps, binned(gaps), "mean"),
-        ("Spread", f"|{kind} residual|", np.abs(gaps), np.sqrt(binned(gaps**2)), "root mean square"),
+        (
+            "Spread",
+            f"|{kind} residual|",
+            np.abs(gaps),
+            np.sqrt(binned(gaps**2)),
+            "root mean square",
+        ),
     ]
     for one, (title, label, values, line, summary) in zip(axes, views, strict=False):
         one.axhline(0, **canvas.GUIDE)
@@ -118,16 +148,26 @@ def _some(values: np.ndarray, count: int) -> np.ndarray:
     if len(values) <= max(count, 2 * TAIL):
         return np.arange(len(values))
     order = np.argpartition(values, [TAIL, -TAIL])
-    sample = np.random.default_rng(0).choice(order[TAIL:-TAIL], max(count - 2 * TAIL, 0), replace=False)
+    sample = np.random.default_rng(0).choice(
+        order[TAIL:-TAIL], max(count - 2 * TAIL, 0), replace=False
+    )
     return np.concatenate([order[:TAIL], sample, order[-TAIL:]])
 
 
 def _quantiles(axes: Axes, ordered: np.ndarray, count: int) -> None:
     drawn = np.sort(_some(np.arange(len(ordered)), count))
-    axes.scatter(special.ndtri((drawn + 0.5) / len(ordered)), ordered[drawn], s=9, linewidths=0, rasterized=True)
+    axes.scatter(
+        special.ndtri((drawn + 0.5) / len(ordered)),
+        ordered[drawn],
+        s=9,
+        linewidths=0,
+        rasterized=True,
+    )
     low, high = np.quantile(ordered, [0.25, 0.75])
     if np.isfinite(high - low):
-        axes.axline((0, (low + high) / 2), slope=(high - low) / (2 * special.ndtri(0.75)), **canvas.GUIDE)
+        axes.axline(
+            (0, (low + high) / 2), slope=(high - low) / (2 * special.ndtri(0.75)), **canvas.GUIDE
+        )
     axes.set(title="Tails", xlabel="normal quantile", ylabel="deviance residual")
 
 
@@ -137,9 +177,13 @@ def history(fit: Fit, *, ax: Any = None) -> Axes:
     curves = {"training objective": fit.history["objective"]}
     if "validation" in fit.history:
         curves["validation deviance / 2"] = fit.history["validation"] / 2
-    entries = [(canvas.step_curve(axes, values, fit.step_unit), label) for label, values in curves.items()]
+    entries = [
+        (canvas.step_curve(axes, values, fit.step_unit), label) for label, values in curves.items()
+    ]
     canvas.step_axis(axes, fit.step_unit)
-    canvas.loss_axis(axes, "loss" if len(curves) > 1 else "objective", np.concatenate(list(curves.values())))
+    canvas.loss_axis(
+        axes, "loss" if len(curves) > 1 else "objective", np.concatenate(list(curves.values()))
+    )
     canvas.legend(axes, entries if len(curves) > 1 else [])
     axes.set_title(f"History ({fit.status})")
     return axes

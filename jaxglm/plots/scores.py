@@ -12,7 +12,10 @@ from jaxglm.plots.sweeps import choices, described, grouped, varied
 from jaxglm.results.sweep import Sweep
 
 MOST_LINES = 10
-_MARKS: dict[str, dict[str, Any]] = {"best": dict(marker="*", markersize=14), "1-SE": dict(marker="D", markersize=7)}
+_MARKS: dict[str, dict[str, Any]] = {
+    "best": dict(marker="*", markersize=14),
+    "1-SE": dict(marker="D", markersize=7),
+}
 
 
 def scores(sweep: Sweep, *, ax: Any = None, x: str | None = None, style: str | None = None) -> Axes:
@@ -37,15 +40,23 @@ def _label(sweep: Sweep) -> str:
     return f"held-out {'1 − AUC' if sweep.metric == 'auc' else sweep.metric}"
 
 
-def _mark_choices(axes: Axes, sweep: Sweep, keys: list[str], x: np.ndarray, y: np.ndarray) -> list[tuple[Any, str]]:
+def _mark_choices(
+    axes: Axes, sweep: Sweep, keys: list[str], x: np.ndarray, y: np.ndarray
+) -> list[tuple[Any, str]]:
     entries = []
     for label, point in choices(sweep).items():
-        (mark,) = axes.plot(x[point], y[point], linestyle="", color="black", mfc="white", zorder=4, **_MARKS[label])
-        entries.append((mark, "\n".join([label, *(described(sweep, [key], point) for key in keys)])))
+        (mark,) = axes.plot(
+            x[point], y[point], linestyle="", color="black", mfc="white", zorder=4, **_MARKS[label]
+        )
+        entries.append(
+            (mark, "\n".join([label, *(described(sweep, [key], point) for key in keys)]))
+        )
     return entries
 
 
-def _finish(axes: Axes, sweep: Sweep, keys: list[str], points: np.ndarray, x: np.ndarray) -> list[tuple[Any, str]]:
+def _finish(
+    axes: Axes, sweep: Sweep, keys: list[str], points: np.ndarray, x: np.ndarray
+) -> list[tuple[Any, str]]:
     """Mark the chosen and the diverged points on axes whose y is the score. Returns the legend's entries."""
     mean = sweep.mean_scores
     entries = _mark_choices(axes, sweep, keys, x, mean)
@@ -62,8 +73,19 @@ def _lines(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes:
     lines, entries = [points[np.isin(points, same)] for same in grouped(sweep, keys[1:])], []
     for line, colour in zip(lines, canvas.colours(len(lines)), strict=True):
         (curve,) = axes.plot(x[line], mean[line], color=colour, marker=canvas.marker(line))
-        axes.fill_between(x[line], (mean - error)[line], (mean + error)[line], color=colour, alpha=0.18, linewidth=0)
-        entries += [(curve, described(sweep, keys[1:], line[0]))] if 1 < len(lines) <= 2 * MOST_LINES else []
+        axes.fill_between(
+            x[line],
+            (mean - error)[line],
+            (mean + error)[line],
+            color=colour,
+            alpha=0.18,
+            linewidth=0,
+        )
+        entries += (
+            [(curve, described(sweep, keys[1:], line[0]))]
+            if 1 < len(lines) <= 2 * MOST_LINES
+            else []
+        )
     canvas.legend(axes, entries + _finish(axes, sweep, keys, points, x))
     axes.set_title("Mean score ± 1 standard error" if np.isfinite(error).any() else "Score", pad=10)
     return axes
@@ -71,11 +93,16 @@ def _lines(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes:
 
 def _points(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes:
     """A panel for each key."""
-    panels, points_left = canvas.panels(ax, len(keys)), points[np.isfinite(sweep.mean_scores[points])]
+    panels, points_left = (
+        canvas.panels(ax, len(keys)),
+        points[np.isfinite(sweep.mean_scores[points])],
+    )
     for axes, key in zip(panels, keys, strict=False):
         x = canvas.setting_axis(axes, key, sweep.params[key])
         mean, error = sweep.mean_scores[points_left], sweep.score_errors[points_left]
-        axes.errorbar(x[points_left], mean, error, fmt="o", markersize=4, ecolor="0.8", elinewidth=1)
+        axes.errorbar(
+            x[points_left], mean, error, fmt="o", markersize=4, ecolor="0.8", elinewidth=1
+        )
         entries = _finish(axes, sweep, keys, points, x)
     canvas.legend(panels[:3][-1], entries)
     return panels[0]
@@ -83,7 +110,9 @@ def _points(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes:
 
 def _heatmap(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes:
     if len(keys) != 2:
-        raise ValueError(f'A heat map needs a grid that varies two keys, not {len(keys)}. Use style="points".')
+        raise ValueError(
+            f'A heat map needs a grid that varies two keys, not {len(keys)}. Use style="points".'
+        )
     (axes,) = canvas.panels(ax, width=8.5)
     (columns, x), (rows, y) = (canvas.ranks(sweep.params[key]) for key in keys)
     mean = sweep.mean_scores
@@ -92,7 +121,9 @@ def _heatmap(sweep: Sweep, keys: list[str], points: np.ndarray, ax: Any) -> Axes
     cells[y[scored], x[scored]] = mean[scored]
     # The colours are spent on the better scores, which are the ones to choose between.
     norm = Normalize(*np.quantile(mean[scored], [0, 0.75])) if len(scored) else None
-    image = axes.imshow(cells, cmap="viridis_r", norm=norm, origin="lower", aspect="auto", interpolation="nearest")
+    image = axes.imshow(
+        cells, cmap="viridis_r", norm=norm, origin="lower", aspect="auto", interpolation="nearest"
+    )
     bar = axes.figure.colorbar(image, ax=axes, extend="max", location="bottom", aspect=40)
     bar.set_label(_label(sweep), parse_math=False)
     for axis, key, levels in zip((axes.xaxis, axes.yaxis), keys, (columns, rows), strict=True):

@@ -16,8 +16,12 @@ MOST_PATHS = 500  # more grey lines than this add time, and nothing to see
 
 def varied(sweep: Sweep, first: str | None = None) -> list[str]:
     """The grid keys that vary, seed apart: `first`, and then those with the most values."""
-    counts = {key: len(canvas.ranks(values)[0]) for key, values in sweep.params.items() if key != "seed"}
-    keys = sorted((key for key in counts if counts[key] > 1), key=lambda key: (key != first, -counts[key]))
+    counts = {
+        key: len(canvas.ranks(values)[0]) for key, values in sweep.params.items() if key != "seed"
+    }
+    keys = sorted(
+        (key for key in counts if counts[key] > 1), key=lambda key: (key != first, -counts[key])
+    )
     if first is not None and first not in keys:
         raise unknown("varied grid key", first, keys)
     return keys
@@ -25,7 +29,9 @@ def varied(sweep: Sweep, first: str | None = None) -> list[str]:
 
 def grouped(sweep: Sweep, keys: Sequence[str]) -> list[np.ndarray]:
     """The points that agree on these keys, in the order of the keys' values."""
-    table = np.column_stack([np.zeros(len(sweep)), *(canvas.ranks(sweep.params[key])[1] for key in keys)])
+    table = np.column_stack(
+        [np.zeros(len(sweep)), *(canvas.ranks(sweep.params[key])[1] for key in keys)]
+    )
     group = np.unique(table, axis=0, return_inverse=True)[1].ravel()
     return np.split(np.argsort(group, kind="stable"), np.bincount(group).cumsum()[:-1])
 
@@ -39,7 +45,9 @@ def choices(sweep: Sweep) -> dict[str, int]:
     if not sweep.has_best:
         return {}
     best, simpler = sweep.best_index, sweep.best_1se_index
-    return {"best": best} | ({"1-SE": simpler} if sweep.mean_scores[simpler] != sweep.mean_scores[best] else {})
+    return {"best": best} | (
+        {"1-SE": simpler} if sweep.mean_scores[simpler] != sweep.mean_scores[best] else {}
+    )
 
 
 def path(sweep: Sweep, *, ax: Any = None, x: str | None = None, top: int = 10) -> Axes:
@@ -57,22 +65,32 @@ def path(sweep: Sweep, *, ax: Any = None, x: str | None = None, top: int = 10) -
     labels = _by_class(sweep, sweep.names[first:])
     coef = sweep.coef[line, first:].reshape(len(line), len(labels))
     along = np.unique(places[line])
-    slopes = np.array([coef[places[line] == at].mean(axis=0) for at in along]).reshape(len(along), len(labels))
+    slopes = np.array([coef[places[line] == at].mean(axis=0) for at in along]).reshape(
+        len(along), len(labels)
+    )
     size = np.nan_to_num(np.abs(slopes)).max(axis=0, initial=0)
     named, rest = canvas.largest(size, top), canvas.largest(size, MOST_PATHS)[top:]
 
     axes.axhline(0, **canvas.GUIDE)
-    axes.add_collection(LineCollection([np.c_[along, slopes[:, j]] for j in rest], colors="0.8", linewidths=0.7))
+    axes.add_collection(
+        LineCollection([np.c_[along, slopes[:, j]] for j in rest], colors="0.8", linewidths=0.7)
+    )
     entries = []
     for j, colour in zip(named, canvas.colours(len(named)), strict=True):
-        (curve,) = axes.plot(along, slopes[:, j], color=colour, marker="." if len(along) < 15 else "")
+        (curve,) = axes.plot(
+            along, slopes[:, j], color=colour, marker="." if len(along) < 15 else ""
+        )
         entries.append((curve, canvas.shown(labels[j])))
     for (label, point), dashes in zip(chosen.items(), ("--", ":"), strict=False):
         if point in line:
-            entries.append((axes.axvline(places[point], color="0.2", linestyle=dashes, linewidth=1), label))
+            entries.append(
+                (axes.axvline(places[point], color="0.2", linestyle=dashes, linewidth=1), label)
+            )
     canvas.legend(axes, entries, f"{top} largest of {len(labels):,}" if len(labels) > top else None)
     axes.set_ylabel("coefficient")
-    axes.set_title(f"Coefficient paths at {held}" if held else "Coefficient paths", parse_math=False, wrap=True)
+    axes.set_title(
+        f"Coefficient paths at {held}" if held else "Coefficient paths", parse_math=False, wrap=True
+    )
     return axes
 
 
@@ -99,7 +117,9 @@ def history(sweep: Sweep, *, ax: Any = None, top: int = 8) -> Axes:
     (axes,) = canvas.panels(ax, width=9)
     handles = {}
     for k, points in enumerate(settings):
-        style = dict(color=colours[k], zorder=3) if k in colours else dict(color="0.8", linewidth=0.7)
+        style = (
+            dict(color=colours[k], zorder=3) if k in colours else dict(color="0.8", linewidth=0.7)
+        )
         for point in points:
             handles[k] = canvas.step_curve(axes, curves[point], sweep.step_unit, **style)
     entries = [(handles[k], described(sweep, keys, settings[k][0])) for k in named if keys]
@@ -107,7 +127,13 @@ def history(sweep: Sweep, *, ax: Any = None, top: int = 8) -> Axes:
         ends = [np.isfinite(curves[point]).sum() + 1 for point in np.flatnonzero(broke)]
         entries.append(canvas.mark_diverged(axes, np.array(ends)))
     canvas.step_axis(axes, sweep.step_unit)
-    canvas.loss_axis(axes, "validation deviance" if validated else "objective", np.concatenate(curves))
-    canvas.legend(axes, entries, f"{len(named)} lowest of {len(settings):,}" if len(named) < len(settings) else None)
+    canvas.loss_axis(
+        axes, "validation deviance" if validated else "objective", np.concatenate(curves)
+    )
+    canvas.legend(
+        axes,
+        entries,
+        f"{len(named)} lowest of {len(settings):,}" if len(named) < len(settings) else None,
+    )
     axes.set_title("History")
     return axes

@@ -70,7 +70,9 @@ class Estimates(Result):
     @property
     def family(self) -> Family:
         """With any estimates in `family.params`."""
-        return self._record.likelihood.family.with_params(**{k: self._out(v) for k, v in self._record.params.items()})
+        return self._record.likelihood.family.with_params(
+            **{k: self._out(v) for k, v in self._record.params.items()}
+        )
 
     @property
     def label(self) -> Any:
@@ -102,7 +104,9 @@ class Estimates(Result):
     def deviance(self) -> Any:
         deviance = self._record.values["deviance"]
         if np.isnan(deviance[self._record.converged]).any():
-            warn("The deviance is NaN: the family's saturated term is infinite, or it needs `saturated` to find it.")
+            warn(
+                "The deviance is NaN: the family's saturated term is infinite, or it needs `saturated` to find it."
+            )
         return self._out(deviance)
 
     @property
@@ -129,7 +133,10 @@ class Estimates(Result):
 
     @property
     def bic(self) -> Any:
-        return self._out(np.log(self._record.values["n_obs"]) * self._record.n_parameters - 2 * self._record.loglik)
+        return self._out(
+            np.log(self._record.values["n_obs"]) * self._record.n_parameters
+            - 2 * self._record.loglik
+        )
 
     @property
     def has_std_errors(self) -> Any:
@@ -152,24 +159,38 @@ class Estimates(Result):
         return self._out(errors.reshape(self._record.values["coef"].shape))
 
     def conf_int(
-        self, level: float = 0.95, method: str = "wald", kind: str | None = None, clusters: Any = None
+        self,
+        level: float = 0.95,
+        method: str = "wald",
+        kind: str | None = None,
+        clusters: Any = None,
     ) -> np.ndarray:
         """Lower and upper limits, along a last axis. `method` is "wald" or "profile"."""
         record = self._record
         if method not in ("wald", "profile"):
             raise unknown("method", method, ("wald", "profile"))
         if method == "wald":
-            margin = inference.quantile(record, level)[:, None] * record.covariance(kind, clusters, diagonal=True)
+            margin = inference.quantile(record, level)[:, None] * record.covariance(
+                kind, clusters, diagonal=True
+            )
             limits = record.values["coef"].reshape(len(record), -1, 1) + margin[..., None] * [-1, 1]
         elif record.resolve_kind(kind, clusters) != "model":
-            raise ValueError('A profile interval rests on the model\'s likelihood, so it needs kind="model".')
+            raise ValueError(
+                'A profile interval rests on the model\'s likelihood, so it needs kind="model".'
+            )
         else:
             limits = np.full((len(record), record.values["coef"][0].size, 2), np.nan)
             for k in np.flatnonzero(record.textbook | (len(record) == 1)):
                 limits[k] = refits.profile_intervals(record.take([k]), level)
         return self._out(limits.reshape(*record.values["coef"].shape, 2))
 
-    def wald_test(self, hypothesis: Any = None, value: Any = 0.0, kind: str | None = None, clusters: Any = None) -> Any:
+    def wald_test(
+        self,
+        hypothesis: Any = None,
+        value: Any = 0.0,
+        kind: str | None = None,
+        clusters: Any = None,
+    ) -> Any:
         """Test that columns or terms are zero (all slopes by default), an equation ("a = 2 * b"), or R·coef = value.
 
         The result has `statistic`, `df` and `p_value`: a chi-squared test, or F where the dispersion is estimated.
@@ -207,8 +228,12 @@ class Estimates(Result):
     def save(self, path: Any) -> None:
         """Write arrays and JSON, atomically. The file holds the table's statistics, but none of the training rows."""
         record = self._record
-        for name in ("null_deviance", "df_model", "dispersion", "loglik") if record.training else ():
-            with contextlib.suppress(ValueError):  # too large to compute; the loaded model will say that it lacks it
+        for name in (
+            ("null_deviance", "df_model", "dispersion", "loglik") if record.training else ()
+        ):
+            with contextlib.suppress(
+                ValueError
+            ):  # too large to compute; the loaded model will say that it lacks it
                 getattr(record, name)
         if record.training and record.textbook.any():
             with contextlib.suppress(ValueError):

@@ -40,17 +40,27 @@ class Fit(Estimates):
         """`weights` times `freq_weights` for each row that was fitted, or `None` if the rows count alike."""
         rows = self._record.rows("A row's weight")
         own = rows.problem.members.columns(rows.points.member) if rows.problem.members else {}
-        return np.array(own["weights"][0], float) if "weights" in own else rows.problem.source.column("weights")
+        return (
+            np.array(own["weights"][0], float)
+            if "weights" in own
+            else rows.problem.source.column("weights")
+        )
 
     def table(
-        self, kind: str | None = None, clusters: Any = None, level: float = 0.95, exponentiate: bool = False
+        self,
+        kind: str | None = None,
+        clusters: Any = None,
+        level: float = 0.95,
+        exponentiate: bool = False,
     ) -> "pd.DataFrame":
         """A row per coefficient. `exponentiate` turns the estimates and limits into odds or rate ratios."""
         import pandas as pd
 
         columns = inference.columns(self._record, kind, clusters, level, exponentiate)
         labels = inference.coefficient_labels(self._record)
-        index = pd.Index(labels).set_names(["term", "class"] if self._record.likelihood.shape else "term")
+        index = pd.Index(labels).set_names(
+            ["term", "class"] if self._record.likelihood.shape else "term"
+        )
         return pd.DataFrame({key: values[0] for key, values in columns.items()}, index)
 
     def summary(self, kind: str | None = None, clusters: Any = None) -> Summary:
@@ -75,7 +85,10 @@ class Fit(Estimates):
         `unseen="reference"` scores a new level as the reference level. `out` names a CSV or Parquet file to write
         instead, a batch at a time. Weights do not change a mean.
         """
-        batches = (values[0] for values in prediction.predict(self._record, X, kind, {"offset": offset}, unseen))
+        batches = (
+            values[0]
+            for values in prediction.predict(self._record, X, kind, {"offset": offset}, unseen)
+        )
         if out is None:
             parts = list(batches)
             return parts[0] if len(parts) == 1 else np.concatenate(parts)
@@ -84,7 +97,11 @@ class Fit(Estimates):
         from jaxglm.tables.files import write_table
 
         shape, classes = self._record.likelihood.shape, self.classes
-        names = [f"{kind}[{k}]" for k in (range(shape[0]) if classes is None else classes)] if shape else [kind]
+        names = (
+            [f"{kind}[{k}]" for k in (range(shape[0]) if classes is None else classes)]
+            if shape
+            else [kind]
+        )
         return write_table((pd.DataFrame(values, columns=names) for values in batches), out)
 
     def mean_interval(
@@ -102,15 +119,28 @@ class Fit(Estimates):
         record = self._record
         root, quantile = record.covariance(kind, clusters), inference.quantile(record, level)[0]
         with jax.enable_x64(True):
-            rows = (prediction.NewRows(record, x, {"offset": offset}, unseen) for x in self.batches(X, offset=offset))
-            return np.concatenate([prediction.mean_interval(record, some, root, quantile) for some in rows])
+            rows = (
+                prediction.NewRows(record, x, {"offset": offset}, unseen)
+                for x in self.batches(X, offset=offset)
+            )
+            return np.concatenate(
+                [prediction.mean_interval(record, some, root, quantile) for some in rows]
+            )
 
     def sample(
-        self, X: Any, seed: int | None = None, *, offset: Any = None, weights: Any = None, unseen: str = "error"
+        self,
+        X: Any,
+        seed: int | None = None,
+        *,
+        offset: Any = None,
+        weights: Any = None,
+        unseen: str = "error",
     ) -> np.ndarray:
         """A random response for each row. A weight divides the dispersion; for the binomial it is the trials."""
         with jax.enable_x64(True):
-            return prediction.sample(self._record, self._whole(X, None, offset, weights, unseen, "sample"), seed)
+            return prediction.sample(
+                self._record, self._whole(X, None, offset, weights, unseen, "sample"), seed
+            )
 
     def score(
         self,
@@ -126,9 +156,13 @@ class Fit(Estimates):
         with jax.enable_x64(True):
             return self._whole(X, y, offset, weights, unseen, "score").score(metric or "deviance")
 
-    def _whole(self, X: Any, y: Any, offset: Any, weights: Any, unseen: str, use: str) -> prediction.NewRows:
+    def _whole(
+        self, X: Any, y: Any, offset: Any, weights: Any, unseen: str, use: str
+    ) -> prediction.NewRows:
         X = streaming.read_whole(X, self._record.schema) if streaming.is_scan(X) else X
-        return prediction.NewRows(self._record, X, {"offset": offset, "weights": weights}, unseen, y, use)
+        return prediction.NewRows(
+            self._record, X, {"offset": offset, "weights": weights}, unseen, y, use
+        )
 
     def plot(self, kind: str | None = None, **options: Any) -> Any:
         """A matplotlib figure: "coefficients", "residuals" or "history"."""
@@ -149,7 +183,9 @@ def history_of(record: Record, index: int) -> dict[str, np.ndarray]:
     if history.ndim == 1:
         return {"objective": history[~np.isnan(history)]}
     objective, validation = history[:, : record.values["n_iter"][index]]
-    return {"objective": objective} | ({} if np.isnan(validation).all() else {"validation": validation})
+    return {"objective": objective} | (
+        {} if np.isnan(validation).all() else {"validation": validation}
+    )
 
 
 def statuses(record: Record) -> np.ndarray:

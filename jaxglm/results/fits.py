@@ -50,13 +50,21 @@ class Fits(Estimates):
             raise unknown("coefficient", term, labels)
         if term is None:
             keys = [key for key in ("coef", "std_error", "p_value") if key in columns]
-            chosen = {f"{key}[{label}]": columns[key][:, k] for k, label in enumerate(labels) for key in keys}
+            chosen = {
+                f"{key}[{label}]": columns[key][:, k]
+                for k, label in enumerate(labels)
+                for key in keys
+            }
         else:
             chosen = {key: values[:, labels.index(term)] for key, values in columns.items()}
         named = {"name": record.values["label"]} if "label" in record.values else {}
-        return self._tabulate(named | chosen | record.params | {"deviance": self.deviance, "status": self.status})
+        return self._tabulate(
+            named | chosen | record.params | {"deviance": self.deviance, "status": self.status}
+        )
 
-    def predict(self, X: Any, kind: str = "mean", *, offset: Any = None, unseen: str = "error") -> np.ndarray:
+    def predict(
+        self, X: Any, kind: str = "mean", *, offset: Any = None, unseen: str = "error"
+    ) -> np.ndarray:
         """(rows, models), like the responses."""
         parts = list(prediction.predict(self._record, X, kind, {"offset": offset}, unseen))
         return np.concatenate(parts, axis=1).swapaxes(0, 1)

@@ -34,13 +34,19 @@ def coefficient_labels(record: Record) -> list[Any]:
     """A label for each flat coefficient: its column's name, with its class for a vector η."""
     names, shape, classes = record.schema.names, record.likelihood.shape, record.schema.classes
     return (
-        [(name, k) for name in names for k in (range(shape[0]) if classes is None else classes.tolist())]
+        [
+            (name, k)
+            for name in names
+            for k in (range(shape[0]) if classes is None else classes.tolist())
+        ]
         if shape
         else names
     )
 
 
-def columns(record: Record, kind: str | None, clusters: Any, level: float, exponentiate: bool) -> dict[str, np.ndarray]:
+def columns(
+    record: Record, kind: str | None, clusters: Any, level: float, exponentiate: bool
+) -> dict[str, np.ndarray]:
     """The columns of a coefficient table, each (fits, coefficients); the estimates alone where errors do not hold."""
     from scipy import special
 
@@ -52,7 +58,9 @@ def columns(record: Record, kind: str | None, clusters: Any, level: float, expon
             statistic = coef / errors
         tail = -np.abs(statistic)
         p_value = 2 * (
-            special.stdtr(_degrees(record)[:, None], tail) if record.estimates_dispersion else special.ndtr(tail)
+            special.stdtr(_degrees(record)[:, None], tail)
+            if record.estimates_dispersion
+            else special.ndtr(tail)
         )
         margin = quantile(record, level)[:, None] * errors
         table |= {
@@ -73,12 +81,18 @@ def _constraints(record: Record, hypothesis: Any, value: Any) -> tuple[np.ndarra
     schema, size = record.schema, record.values["coef"][0].size
     names, terms = schema.names, ["Intercept"] * schema.intercept + list(schema.terms)
     wanted = (
-        names[schema.intercept :] if hypothesis is None else [hypothesis] if isinstance(hypothesis, str) else hypothesis
+        names[schema.intercept :]
+        if hypothesis is None
+        else [hypothesis]
+        if isinstance(hypothesis, str)
+        else hypothesis
     )
     if not all(isinstance(item, str) for item in wanted):
         matrix = np.atleast_2d(np.asarray(hypothesis, float))
         if matrix.ndim != 2 or matrix.shape[1] != size or not np.isfinite(matrix).all():
-            raise ValueError(f"A hypothesis matrix needs finite entries and {size} columns, not shape {matrix.shape}.")
+            raise ValueError(
+                f"A hypothesis matrix needs finite entries and {size} columns, not shape {matrix.shape}."
+            )
         return matrix, np.broadcast_to(value, len(matrix))
     rows, values = [], []
     for item in wanted:
@@ -100,10 +114,14 @@ def _constraints(record: Record, hypothesis: Any, value: Any) -> tuple[np.ndarra
     if not rows:
         raise ValueError("The hypothesis names no coefficient.")
     classes = size // len(names)
-    return np.kron(np.array(rows, float), np.eye(classes)), np.repeat(np.add(values, value), classes)
+    return np.kron(np.array(rows, float), np.eye(classes)), np.repeat(
+        np.add(values, value), classes
+    )
 
 
-def _test(statistic: np.ndarray, df: np.ndarray, degrees: np.ndarray | None) -> dict[str, np.ndarray]:
+def _test(
+    statistic: np.ndarray, df: np.ndarray, degrees: np.ndarray | None
+) -> dict[str, np.ndarray]:
     """A chi-squared test, or an F test where there are residual `degrees` of freedom."""
     from scipy import special
 
@@ -118,7 +136,9 @@ def _test(statistic: np.ndarray, df: np.ndarray, degrees: np.ndarray | None) -> 
     }
 
 
-def wald_test(record: Record, hypothesis: Any, value: Any, kind: str | None, clusters: Any) -> dict[str, np.ndarray]:
+def wald_test(
+    record: Record, hypothesis: Any, value: Any, kind: str | None, clusters: Any
+) -> dict[str, np.ndarray]:
     matrix, target = _constraints(record, hypothesis, value)
     coef, root = record.values["coef"].reshape(len(record), -1), record.covariance(kind, clusters)
     # A constraint on aliased coefficients alone drops out, like one that repeats another.
@@ -130,7 +150,9 @@ def wald_test(record: Record, hypothesis: Any, value: Any, kind: str | None, clu
     kept = values > 1e-7 * values[:, :1]
     along = np.einsum("lij,lj->li", axes, gap * scale) / np.where(kept, values, np.inf)
     statistic = np.where(record.textbook & kept.any(axis=1), (along**2).sum(axis=1), np.nan)
-    return _test(statistic, kept.sum(axis=1), record.df_resid if record.estimates_dispersion else None)
+    return _test(
+        statistic, kept.sum(axis=1), record.df_resid if record.estimates_dispersion else None
+    )
 
 
 def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndarray]:
@@ -138,24 +160,41 @@ def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndar
     if small.values["rank"].mean() > large.values["rank"].mean():
         small, large = large, small
     if len(small) not in (1, len(large)):
-        raise ValueError(f"anova needs batches of one size, but they hold {len(small)} and {len(large)} fits.")
+        raise ValueError(
+            f"anova needs batches of one size, but they hold {len(small)} and {len(large)} fits."
+        )
     for record in (small, large):
         if record.values["shrunk"].any() or (len(record) == 1 and not record.converged[0]):
-            raise ValueError("anova needs converged fits with no penalty. Refit without it, or compare by aic.")
+            raise ValueError(
+                "anova needs converged fits with no penalty. Refit without it, or compare by aic."
+            )
     if (small.values["n_obs"] != large.values["n_obs"]).any():
         counts = small.values["n_obs"][0], large.values["n_obs"][0]
-        raise ValueError(f"The fits use different rows ({counts[0]} and {counts[1]}). Drop incomplete rows first.")
-    kinds = [(r.likelihood.family.name, r.likelihood.link_name, r.estimated) for r in (small, large)]
+        raise ValueError(
+            f"The fits use different rows ({counts[0]} and {counts[1]}). Drop incomplete rows first."
+        )
+    kinds = [
+        (r.likelihood.family.name, r.likelihood.link_name, r.estimated) for r in (small, large)
+    ]
     fixed = [
-        {k: v for k, v in {**r.likelihood.family.params, **r.params}.items() if k not in r.estimated}
+        {
+            k: v
+            for k, v in {**r.likelihood.family.params, **r.params}.items()
+            if k not in r.estimated
+        }
         for r in (small, large)
     ]
     if kinds[0] != kinds[1] or any(np.any(fixed[0][key] != fixed[1][key]) for key in fixed[0]):
-        raise ValueError("anova needs fits of one family, with the same link and parameters. Compare others by aic.")
+        raise ValueError(
+            "anova needs fits of one family, with the same link and parameters. Compare others by aic."
+        )
     tests = ("F", "LRT", "chisq")
     if test is not None and test.lower() not in map(str.lower, tests):
         raise unknown("test", test, tests)
-    df, drop = large.values["rank"] - small.values["rank"], small.values["deviance"] - large.values["deviance"]
+    df, drop = (
+        large.values["rank"] - small.values["rank"],
+        small.values["deviance"] - large.values["deviance"],
+    )
     # Deviances at different θ cannot be compared; likelihoods can.
     statistic = 2 * (large.loglik - small.loglik) if large.estimated else drop / large.dispersion
     valid = small.converged & large.converged
@@ -164,8 +203,12 @@ def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndar
         raise ValueError(
             f"The models are not nested: the larger must add columns to the smaller{extra and ', and lacks '}{extra}."
         )
-    f_test = large.estimates_dispersion and not large.estimated if test is None else test.lower() == "f"
+    f_test = (
+        large.estimates_dispersion and not large.estimated if test is None else test.lower() == "f"
+    )
     if f_test and not large.estimates_dispersion:
         statistic = drop / (large.values["deviance"] / large.df_resid)
-    found = _test(np.where(valid, np.maximum(statistic, 0), np.nan), df, large.df_resid if f_test else None)
+    found = _test(
+        np.where(valid, np.maximum(statistic, 0), np.nan), df, large.df_resid if f_test else None
+    )
     return found | {"deviance": drop}

@@ -49,32 +49,52 @@ def _one_minus_auc(y: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> floa
 def _apply(metric: Callable, y: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> float:
     """`metric(y, mean)` gives a loss per row, or one for all; if it can take the weights, it is given them."""
     taken = inspect.signature(metric).parameters
-    required = [name for name, p in taken.items() if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD]
+    required = [
+        name
+        for name, p in taken.items()
+        if p.default is p.empty and p.kind <= p.POSITIONAL_OR_KEYWORD
+    ]
     keyword = next((name for name in ("sample_weight", "weights") if name in taken), None)
     extra = ((), {keyword: weights}) if keyword else ((weights,) if len(required) > 2 else (), {})
     loss = np.asarray(metric(y, mean, *extra[0], **extra[1]), float)
     return float(np.average(loss, weights=weights) if loss.ndim else loss)
 
 
-def score(task: Task, coef: np.ndarray, dispersion: np.ndarray, metric: Metric, role: int = TRAINING) -> np.ndarray:
+def score(
+    task: Task, coef: np.ndarray, dispersion: np.ndarray, metric: Metric, role: int = TRAINING
+) -> np.ndarray:
     """Each lane's loss on the rows that have this role for it."""
     if isinstance(metric, str) and metric != "auc":
         name = {"nll": "loglik", "rmse": "mse"}.get(metric, metric)
-        sums = task.total(statistics.measures, coef, dispersion.astype(coef.dtype), names=(name,), role=role)
-        by_count = name == "loglik" and task.lanes.likelihood.value.family.parts.weights_scale_dispersion
+        sums = task.total(
+            statistics.measures, coef, dispersion.astype(coef.dtype), names=(name,), role=role
+        )
+        by_count = (
+            name == "loglik" and task.lanes.likelihood.value.family.parts.weights_scale_dispersion
+        )
         with np.errstate(invalid="ignore", divide="ignore"):
-            mean = np.asarray(sums[name], float) / np.asarray(sums["count" if by_count else "weight"])
+            mean = np.asarray(sums[name], float) / np.asarray(
+                sums["count" if by_count else "weight"]
+            )
         return -mean if metric == "nll" else np.sqrt(mean) if metric == "rmse" else mean
     source = task.source
     if source.layout.devices.across_hosts:
-        raise ValueError("Across hosts, a metric must be a sum over rows: choose one by name, other than 'auc'.")
+        raise ValueError(
+            "Across hosts, a metric must be a sum over rows: choose one by name, other than 'auc'."
+        )
     y: Any = source.column("y")
     weights, folds, losses = source.column("weights"), source.column("folds"), []
-    for fold, mean in zip(task.points.fold, task.each(statistics.row_values, coef, kind="mean"), strict=True):
+    for fold, mean in zip(
+        task.points.fold, task.each(statistics.row_values, coef, kind="mean"), strict=True
+    ):
         used = np.ones(len(y), bool) if weights is None else weights > 0
         if role == HELD_OUT and folds is not None:
             used &= folds == fold if folds.ndim == 1 else folds[:, fold] == HELD_OUT
         rows = y[used], mean[used], np.ones(used.sum()) if weights is None else weights[used]
         finite = np.isfinite(rows[1]).all()
-        losses.append(_apply(_one_minus_auc if isinstance(metric, str) else metric, *rows) if finite else np.nan)
+        losses.append(
+            _apply(_one_minus_auc if isinstance(metric, str) else metric, *rows)
+            if finite
+            else np.nan
+        )
     return np.array(losses)

@@ -27,7 +27,13 @@ class NewRows:
     """A table read by a model's schema and put on a device. Call its methods with x64 enabled."""
 
     def __init__(
-        self, record: Record, x: Any, per_row: dict[str, Any], unseen: str, y: Any = None, use: str = "predict"
+        self,
+        record: Record,
+        x: Any,
+        per_row: dict[str, Any],
+        unseen: str,
+        y: Any = None,
+        use: str = "predict",
     ) -> None:
         if unseen not in ("error", "reference"):
             raise unknown("value of unseen", unseen, ("error", "reference"))
@@ -38,9 +44,15 @@ class NewRows:
         )
         size, devices = len(record.schema.names), Devices.local_for(x)
         layout = Layout(
-            Basis(np.zeros(size), np.ones(size)), record.schema.intercept, working_dtype(None, devices), devices
+            Basis(np.zeros(size), np.ones(size)),
+            record.schema.intercept,
+            working_dtype(None, devices),
+            devices,
         )
-        if self.table.data.columns.get("offset", np.zeros(0)).shape[1:] not in ((), record.likelihood.shape):
+        if self.table.data.columns.get("offset", np.zeros(0)).shape[1:] not in (
+            (),
+            record.likelihood.shape,
+        ):
             raise ValueError("offset must have one value per row.")
         self.source = Memory(self.table.data, layout)
 
@@ -48,7 +60,9 @@ class NewRows:
         dtype, points = self.source.layout.dtype, Points.of(Options(), len(lanes))
         params = {name: values[lanes].astype(dtype) for name, values in self.record.params.items()}
         likelihood = jax.tree.map(lambda value: np.asarray(value, dtype), self.record.likelihood)
-        coef = np.nan_to_num(self.record.values["coef"][lanes]).reshape(len(lanes), -1).astype(dtype)
+        coef = (
+            np.nan_to_num(self.record.values["coef"][lanes]).reshape(len(lanes), -1).astype(dtype)
+        )
         return Task(self.source, Lanes(Common(likelihood), params, points.fold, {}), points), coef
 
     def values(self, kind: str, *root: np.ndarray) -> np.ndarray:
@@ -80,11 +94,17 @@ def tables(record: Record, x: Any, per_row: dict[str, Any]) -> Iterator[Any]:
         return iter([x])
     for key, value in per_row.items():
         if value is not None and not isinstance(value, str) and np.ndim(value):
-            raise TypeError(f"With jaxglm.scan, {key} must be a number or name a column of the files.")
-    return streaming.model_frames(x, record.schema, [value for value in per_row.values() if isinstance(value, str)])
+            raise TypeError(
+                f"With jaxglm.scan, {key} must be a number or name a column of the files."
+            )
+    return streaming.model_frames(
+        x, record.schema, [value for value in per_row.values() if isinstance(value, str)]
+    )
 
 
-def predict(record: Record, x: Any, kind: str, per_row: dict[str, Any], unseen: str) -> Iterator[np.ndarray]:
+def predict(
+    record: Record, x: Any, kind: str, per_row: dict[str, Any], unseen: str
+) -> Iterator[np.ndarray]:
     """(fits, rows, …) for each batch of rows."""
     kind = {"response": "mean", "linear": "link"}.get(kind, kind)
     if kind not in ("mean", "link"):
@@ -99,25 +119,43 @@ def mean_interval(record: Record, rows: NewRows, root: np.ndarray, quantile: flo
     """Wald limits for the linear predictor, carried through the link."""
     likelihood = record.likelihood
     if likelihood.shape:
-        raise ValueError("mean_interval needs a scalar linear predictor. For a vector one, use bootstrap().")
+        raise ValueError(
+            "mean_interval needs a scalar linear predictor. For a vector one, use bootstrap()."
+        )
     likelihood = likelihood.with_params({name: values[0] for name, values in record.params.items()})
     z, margin = (
         rows.values("link")[0],
         quantile * np.sqrt(rows.values("variance", root.astype(rows.source.layout.dtype))[0]),
     )
     ends = np.stack([z - margin, z + margin], axis=1)
-    return np.sort(np.asarray(jax.vmap(likelihood.mean)(jax.numpy.ravel(ends))).reshape(ends.shape), axis=1)
+    return np.sort(
+        np.asarray(jax.vmap(likelihood.mean)(jax.numpy.ravel(ends))).reshape(ends.shape), axis=1
+    )
 
 
 def sample(record: Record, rows: NewRows, seed: int | None) -> np.ndarray:
-    family = record.likelihood.family.with_params(**{name: float(values[0]) for name, values in record.params.items()})
+    family = record.likelihood.family.with_params(
+        **{name: float(values[0]) for name, values in record.params.items()}
+    )
     if family.parts.sampler is None:
-        raise ValueError(f"The {family.name} family has no sampler. A custom family can be given one with sampler=.")
+        raise ValueError(
+            f"The {family.name} family has no sampler. A custom family can be given one with sampler=."
+        )
     mean, (data, _, n_given) = rows.values("mean")[0], rows.table
     if (missing := ~np.isfinite(mean).reshape(n_given, -1).all(axis=1)).any():
-        raise ValueError(f"Row {missing.argmax()} has a missing value or no finite mean, so it cannot be sampled.")
-    weights = np.asarray(data.columns.get("weights", 1.0)) / np.maximum(data.columns.get("repeats", 1), 1e-300)
+        raise ValueError(
+            f"Row {missing.argmax()} has a missing value or no finite mean, so it cannot be sampled."
+        )
+    weights = np.asarray(data.columns.get("weights", 1.0)) / np.maximum(
+        data.columns.get("repeats", 1), 1e-300
+    )
     dispersion = np.broadcast_to(record.dispersion[0] / np.where(weights > 0, weights, 1), n_given)
-    draws = np.asarray(family.call(family.parts.sampler, np.random.default_rng(seed), mean, dispersion))
+    draws = np.asarray(
+        family.call(family.parts.sampler, np.random.default_rng(seed), mean, dispersion)
+    )
     classes = record.schema.classes
-    return draws if classes is None or not np.isin(draws, np.arange(len(classes))).all() else classes[draws.astype(int)]
+    return (
+        draws
+        if classes is None or not np.isin(draws, np.arange(len(classes))).all()
+        else classes[draws.astype(int)]
+    )

@@ -37,29 +37,55 @@ class Record:
 
     @classmethod
     def of(
-        cls, problem: Problem, points: Points, results: Arrays, table: Table | None, frame: Any, estimated: list[str]
+        cls,
+        problem: Problem,
+        points: Points,
+        results: Arrays,
+        table: Table | None,
+        frame: Any,
+        estimated: list[str],
     ) -> Self:
-        shape, likelihood, terms = (points.size, -1, problem.classes), problem.likelihood, problem.terms
+        shape, likelihood, terms = (
+            (points.size, -1, problem.classes),
+            problem.likelihood,
+            problem.terms,
+        )
         unpenalised = ((terms.factor == 0) | (points.alpha[:, None] == 0))[..., None]
         coef, aliased = results["coef"].reshape(shape), results["aliased"].reshape(shape)
-        basis, bounds = problem.basis(points), [] if terms.lower is None else [terms.lower, terms.upper]
+        basis, bounds = (
+            problem.basis(points),
+            [] if terms.lower is None else [terms.lower, terms.upper],
+        )
         if likelihood.shape:
             scaled = ((bound * basis.scale)[..., None].astype(coef.dtype) for bound in bounds)
             coef = identify(coef, results["flat"], unpenalised, *scaled)
-            aliased = aliased | (aliased.sum(axis=2, keepdims=True) >= problem.classes - 1) & results["flat"].any()
+            aliased = (
+                aliased
+                | (aliased.sum(axis=2, keepdims=True) >= problem.classes - 1)
+                & results["flat"].any()
+            )
         user = basis.to_user(coef)
         if likelihood.shape and problem.schema.intercept:
-            user = identify(user, results["flat"], unpenalised, *(bound[:, None] for bound in bounds))
+            user = identify(
+                user, results["flat"], unpenalised, *(bound[:, None] for bound in bounds)
+            )
         shrunk = ~unpenalised.all(axis=(1, 2))
         if terms.lower is not None:
-            shrunk |= ((user <= terms.lower[:, None]) | (user >= terms.upper[:, None])).any(axis=(1, 2))
+            shrunk |= ((user <= terms.lower[:, None]) | (user >= terms.upper[:, None])).any(
+                axis=(1, 2)
+            )
         kept, n_given = (table.kept, table.n_given) if table else (None, None)
         theta, held = coef.reshape(points.size, -1), aliased.reshape(points.size, -1)
-        training = Training(problem, points, theta, held, results["flat"], results["weight"], frame, kept, n_given)
+        training = Training(
+            problem, points, theta, held, results["flat"], results["weight"], frame, kept, n_given
+        )
         deviance, objective = 2.0 * results["loss"].astype(float), results["value"].astype(float)
         if not likelihood.loss_is_deviance:
             exact = training.measures("deviance")["deviance"]
-            objective, deviance = objective + np.nan_to_num(exact - deviance) / (2 * results["weight"]), exact
+            objective, deviance = (
+                objective + np.nan_to_num(exact - deviance) / (2 * results["weight"]),
+                exact,
+            )
         n_obs = np.asarray(problem.n_obs)
         user[aliased] = np.nan
         values = {
@@ -70,14 +96,21 @@ class Record:
             "objective": objective,
             "deviance": np.maximum(deviance, 0),
             "n_obs": n_obs[points.member] if n_obs.ndim else np.full(points.size, n_obs),
-            "rank": (~training.held).sum(axis=1) if likelihood.shape else problem.size - np.count_nonzero(held, axis=1),
+            "rank": (~training.held).sum(axis=1)
+            if likelihood.shape
+            else problem.size - np.count_nonzero(held, axis=1),
             "shrunk": shrunk,
             "alpha": points.alpha,
             "l1_ratio": points.l1_ratio,
         } | {f"params.{name}": values for name, values in points.params.items()}
         device = problem.source.layout.devices.describe()
         return cls(
-            problem.schema, likelihood, {k: _frozen(v) for k, v in values.items()}, tuple(estimated), device, training
+            problem.schema,
+            likelihood,
+            {k: _frozen(v) for k, v in values.items()},
+            tuple(estimated),
+            device,
+            training,
         )
 
     def __len__(self) -> int:
@@ -94,7 +127,11 @@ class Record:
     @property
     def params(self) -> Arrays:
         """The family parameters that are held fit by fit."""
-        return {key.removeprefix("params."): array for key, array in self.values.items() if key.startswith("params.")}
+        return {
+            key.removeprefix("params."): array
+            for key, array in self.values.items()
+            if key.startswith("params.")
+        }
 
     @property
     def converged(self) -> np.ndarray:
@@ -107,7 +144,9 @@ class Record:
 
     def rows(self, purpose: str) -> Training:
         if self.training is None:
-            raise ValueError(f"{purpose} needs the training rows, which a saved model does not keep. Fit it again.")
+            raise ValueError(
+                f"{purpose} needs the training rows, which a saved model does not keep. Fit it again."
+            )
         return self.training
 
     def _once(self, key: str, purpose: str, compute: Callable[[Training], Any]) -> np.ndarray:
@@ -123,7 +162,9 @@ class Record:
     def df_model(self) -> np.ndarray:
         if not self.values["shrunk"].any():
             return self.values["rank"]
-        return self._once("df_model", "The effective number of coefficients", Training.effective_rank)
+        return self._once(
+            "df_model", "The effective number of coefficients", Training.effective_rank
+        )
 
     @property
     def df_resid(self) -> np.ndarray:
@@ -139,7 +180,9 @@ class Record:
             return np.full(len(self), self.likelihood.family.parts.dispersion, float)
         pearson = self.values["deviance"]
         if not self.likelihood.quadratic:
-            pearson = self._once("pearson", "The dispersion", lambda rows: rows.measures("pearson")["pearson"])
+            pearson = self._once(
+                "pearson", "The dispersion", lambda rows: rows.measures("pearson")["pearson"]
+            )
         return pearson / np.where(self.df_resid > 0, self.df_resid, np.nan)
 
     @property
@@ -150,7 +193,9 @@ class Record:
                 dispersion = self.values["deviance"] / (
                     self.values["n_obs"] if parts.weights_scale_dispersion else rows.weight
                 )
-            return rows.measures("loglik", dispersion=self.dispersion if dispersion is None else dispersion)["loglik"]
+            return rows.measures(
+                "loglik", dispersion=self.dispersion if dispersion is None else dispersion
+            )["loglik"]
 
         if not self.likelihood.has_density:
             return np.full(len(self), np.nan)
@@ -168,7 +213,9 @@ class Record:
         if clusters is not None and found != "cluster":
             raise ValueError(f'clusters is used only by kind="cluster", not by kind={kind!r}.')
         if found == "cluster" and clusters is None and "clusters" not in self.schema.given:
-            raise ValueError('kind="cluster" needs clusters: a label for each row, or the name of a column.')
+            raise ValueError(
+                'kind="cluster" needs clusters: a label for each row, or the name of a column.'
+            )
         if found in ("HC2", "HC3") and self.likelihood.shape:
             raise ValueError(f"{found} is defined for a scalar linear predictor. Use HC0 or HC1.")
         return found
@@ -180,10 +227,14 @@ class Record:
             return rows
         if rows.n_given is None:
             return rows.with_clusters(np.zeros(1))
-        already_aligned = rows.kept is not None and not isinstance(clusters, str) and len(clusters) == len(rows.kept)
-        codes = resolve(rows.frame, {"clusters": clusters}, len(clusters) if already_aligned else rows.n_given)[
-            "clusters"
-        ]
+        already_aligned = (
+            rows.kept is not None
+            and not isinstance(clusters, str)
+            and len(clusters) == len(rows.kept)
+        )
+        codes = resolve(
+            rows.frame, {"clusters": clusters}, len(clusters) if already_aligned else rows.n_given
+        )["clusters"]
         codes = codes if rows.kept is None or already_aligned else codes[rows.kept]
         check_clusters(codes, rows.kept)
         return rows.with_clusters(codes)
@@ -193,13 +244,22 @@ class Record:
         kind = self.resolve_kind(kind, clusters)
         self._require_textbook()
         if diagonal and (len(self) == 1 or (f"root.{kind}" in self.values and clusters is None)):
-            return np.where(self._aliased, np.nan, np.linalg.norm(self.covariance(kind, clusters), axis=1))
+            return np.where(
+                self._aliased, np.nan, np.linalg.norm(self.covariance(kind, clusters), axis=1)
+            )
 
         def compute(rows: Training) -> np.ndarray:
-            n, factor = self.values["n_obs"], self.dispersion if kind == "model" else np.ones(len(self))
-            factor = n / np.where(self.df_resid > 0, self.df_resid, np.nan) if kind == "HC1" else factor
+            n, factor = (
+                self.values["n_obs"],
+                self.dispersion if kind == "model" else np.ones(len(self)),
+            )
+            factor = (
+                n / np.where(self.df_resid > 0, self.df_resid, np.nan) if kind == "HC1" else factor
+            )
             numbers = 8 * rows.problem.size**2
-            found = rows.by_group(lambda some: {"root": some.covariance_root(kind, diagonal)}, numbers)["root"]
+            found = rows.by_group(
+                lambda some: {"root": some.covariance_root(kind, diagonal)}, numbers
+            )["root"]
             np.multiply(found.T, np.sqrt(np.where(self.textbook, factor, np.nan)), out=found.T)
             if diagonal:
                 found[self._aliased] = np.nan
@@ -207,7 +267,9 @@ class Record:
 
         if clusters is not None:
             return compute(self.clustered(clusters))
-        return self._once(f"{'errors' if diagonal else 'root'}.{kind}", f"The {kind} covariance", compute)
+        return self._once(
+            f"{'errors' if diagonal else 'root'}.{kind}", f"The {kind} covariance", compute
+        )
 
     @property
     def _aliased(self) -> np.ndarray:

@@ -39,7 +39,9 @@ class Saved(NamedTuple):
     extra: dict[str, Any]
 
 
-def write(path: Any, kind: str, record: Record, arrays: Mapping[str, Any] | None = None, extra: Any = None) -> None:
+def write(
+    path: Any, kind: str, record: Record, arrays: Mapping[str, Any] | None = None, extra: Any = None
+) -> None:
     family, link = record.likelihood.family, record.likelihood.link
     header = {
         "jaxglm_format": FORMAT,
@@ -59,7 +61,11 @@ def write(path: Any, kind: str, record: Record, arrays: Mapping[str, Any] | None
         "extra": extra or {},
     }
     fixed = {f"family.{name}": value for name, value in family.params.items() if value is not None}
-    contents = {f"fits.{key}": values for key, values in record.values.items()} | fixed | dict(arrays or {})
+    contents = (
+        {f"fits.{key}": values for key, values in record.values.items()}
+        | fixed
+        | dict(arrays or {})
+    )
     with atomic_path(path) as temporary, open(temporary, "wb") as file:
         np.savez(file, header=np.frombuffer(json.dumps(header).encode(), np.uint8), **contents)
 
@@ -81,7 +87,9 @@ def _open(path: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
             TypeError,
             AttributeError,
         ) as error:
-            raise ValueError(f"'{path}' is not a jaxglm model file, or is truncated or damaged ({error}).") from None
+            raise ValueError(
+                f"'{path}' is not a jaxglm model file, or is truncated or damaged ({error})."
+            ) from None
     if newer:
         raise ValueError(
             f"'{path}' has format version {header['jaxglm_format']}, from a newer jaxglm. "
@@ -96,8 +104,12 @@ def _likelihood(
     saved, shape = header["family"], tuple(header["family"]["shape"])
     if saved["built_in"]:
         if family is not None and as_family(family).name != saved["name"]:
-            raise ValueError(f"The model was saved with the {saved['name']} family. Leave family out.")
-        family = Multinomial(shape[0]) if saved["name"] == "multinomial" else as_family(saved["name"])
+            raise ValueError(
+                f"The model was saved with the {saved['name']} family. Leave family out."
+            )
+        family = (
+            Multinomial(shape[0]) if saved["name"] == "multinomial" else as_family(saved["name"])
+        )
     elif not isinstance(family, Family) or sorted(family.params) != sorted(saved["params"]):
         raise ValueError(
             "The model has a custom family, which a file cannot hold. Pass the same one: load(path, family=...)."
@@ -107,11 +119,19 @@ def _likelihood(
             "The model has a custom link, which a file cannot hold. Pass the same one: load(path, link=...)."
         )
     values = {name: arrays.get(f"family.{name}") for name in saved["params"]}
-    family = family.with_params(**{name: v if v is None or v.ndim else v.item() for name, v in values.items()})
-    return Likelihood(family, header["link"] and as_link(link if header["link"] == "custom" else header["link"]), shape)
+    family = family.with_params(
+        **{name: v if v is None or v.ndim else v.item() for name, v in values.items()}
+    )
+    return Likelihood(
+        family,
+        header["link"] and as_link(link if header["link"] == "custom" else header["link"]),
+        shape,
+    )
 
 
-def read(path: Any, family: Any, link: Any, trust: bool, context: Mapping[str, Any] | None) -> Saved:
+def read(
+    path: Any, family: Any, link: Any, trust: bool, context: Mapping[str, Any] | None
+) -> Saved:
     header, arrays = _open(path)
     try:
         likelihood, schema = (
@@ -119,8 +139,14 @@ def read(path: Any, family: Any, link: Any, trust: bool, context: Mapping[str, A
             Schema.from_json(header["schema"], trust, context),
         )
         codes = np.array([Status(name).code for name in header["statuses"]], np.int32)
-        arrays |= {key: codes[arrays[key]] for key in ("fits.status", "fold_status") if key in arrays}
-        values = {key.removeprefix("fits."): array for key, array in arrays.items() if key.startswith("fits.")}
+        arrays |= {
+            key: codes[arrays[key]] for key in ("fits.status", "fold_status") if key in arrays
+        }
+        values = {
+            key.removeprefix("fits."): array
+            for key, array in arrays.items()
+            if key.startswith("fits.")
+        }
         if len({len(values[key]) for key in _REQUIRED}) > 1 or values["coef"].shape[1:] != (
             len(schema.names),
             *likelihood.shape,

@@ -37,16 +37,20 @@ def _column(values: np.ndarray) -> list[str]:
 
 
 def _p_value(p: float) -> str:
-    return "NA" if np.isnan(p) else "<2e-16" if p < 2e-16 else f"{p:.1e}" if p < 1e-4 else f"{p:.4f}"
+    return (
+        "NA" if np.isnan(p) else "<2e-16" if p < 2e-16 else f"{p:.1e}" if p < 1e-4 else f"{p:.4f}"
+    )
 
 
 def _coefficients(record: Record, table: dict[str, np.ndarray]) -> list[str]:
     labels = [
-        label if isinstance(label, str) else f"{label[1]}: {label[0]}" for label in inference.coefficient_labels(record)
+        label if isinstance(label, str) else f"{label[1]}: {label[0]}"
+        for label in inference.coefficient_labels(record)
     ]
     order = np.arange(len(labels)).reshape(len(record.schema.names), -1).T
     order = np.concatenate(
-        [k for k in order if len(order) == 1 or np.nan_to_num(table["coef"][k]).any()] or list(order)
+        [k for k in order if len(order) == 1 or np.nan_to_num(table["coef"][k]).any()]
+        or list(order)
     )
     table = {key: values[order] for key, values in table.items()}
     columns = [["", *(labels[k] for k in order)], ["Estimate", *_column(table["coef"])]]
@@ -55,24 +59,37 @@ def _coefficients(record: Record, table: dict[str, np.ndarray]) -> list[str]:
         letter = "t" if record.estimates_dispersion else "z"
         columns.append(["Std. error", *_column(table["std_error"])])
         columns.append(
-            [f"{letter} value", *("NA" if np.isnan(value) else f"{value:.2f}" for value in table["statistic"])]
+            [
+                f"{letter} value",
+                *("NA" if np.isnan(value) else f"{value:.2f}" for value in table["statistic"]),
+            ]
         )
         columns.append([f"Pr(>|{letter}|)", *map(_p_value, table["p_value"])])
-        stars[1:] = (next((mark for limit, mark in _STARS if p < limit), "") for p in table["p_value"])
+        stars[1:] = (
+            next((mark for limit, mark in _STARS if p < limit), "") for p in table["p_value"]
+        )
     widths = [max(map(len, column)) for column in columns]
     padded = [
         [cell.rjust(w) if k else cell.ljust(w) for cell in column]
         for k, (column, w) in enumerate(zip(columns, widths, strict=True))
     ]
     lines = ["  ".join(cells).rstrip() for cells in zip(*padded, stars, strict=True)]
-    return lines + (["---", "Significance: *** 0.001, ** 0.01, * 0.05, . 0.1"] if any(stars) else [])
+    return lines + (
+        ["---", "Significance: *** 0.001, ** 0.01, * 0.05, . 0.1"] if any(stars) else []
+    )
 
 
 def _statistics(record: Record) -> list[str]:
     values, lines = record.values, []
-    df_null = values["n_obs"][0] - record.schema.intercept * max(int(np.prod(record.likelihood.shape)) - 1, 1)
-    with contextlib.suppress(ValueError):  # a loaded point of a sweep, or a vast penalised fit, lacks some of these
-        lines.append(f"    Null deviance: {_number(record.null_deviance[0], 7)} on {df_null:.10g} degrees of freedom")
+    df_null = values["n_obs"][0] - record.schema.intercept * max(
+        int(np.prod(record.likelihood.shape)) - 1, 1
+    )
+    with contextlib.suppress(
+        ValueError
+    ):  # a loaded point of a sweep, or a vast penalised fit, lacks some of these
+        lines.append(
+            f"    Null deviance: {_number(record.null_deviance[0], 7)} on {df_null:.10g} degrees of freedom"
+        )
     lines.append(f"Residual deviance: {_number(values['deviance'][0], 7)}")
     with contextlib.suppress(ValueError):
         lines[-1] += f" on {round(record.df_resid[0], 2):.10g} degrees of freedom"
@@ -87,29 +104,42 @@ def _statistics(record: Record) -> list[str]:
 
 
 def summarise(record: Record, kind: str | None, clusters: Any) -> Summary:
-    values, family, kind = record.values, record.likelihood.family, record.resolve_kind(kind, clusters)
+    values, family, kind = (
+        record.values,
+        record.likelihood.family,
+        record.resolve_kind(kind, clusters),
+    )
     params = dict(family.params) | {name: values[0] for name, values in record.params.items()}
     described = "".join(
         f", {name} = {_number(value) if np.ndim(value) == 0 else value}{' (estimated)' * (name in record.estimated)}"
         for name, value in params.items()
     )
-    status, table = Status.from_code(values["status"][0]), inference.columns(record, kind, clusters, 0.95, False)
+    status, table = (
+        Status.from_code(values["status"][0]),
+        inference.columns(record, kind, clusters, 0.95, False),
+    )
     lines = [f"Formula: {record.schema.formula}"] if record.schema.formula else []
     lines += [
         f"Family: {family.name}, {record.likelihood.link_name} link{described}",
         f"Observations: {values['n_obs'][0]:,}",
     ]
     if values["alpha"][0]:
-        lines.append(f"Penalty: alpha = {values['alpha'][0]:g}, l1_ratio = {values['l1_ratio'][0]:g}")
+        lines.append(
+            f"Penalty: alpha = {values['alpha'][0]:g}, l1_ratio = {values['l1_ratio'][0]:g}"
+        )
     aliased = np.isnan(values["coef"][0]).reshape(len(record.schema.names), -1).any(axis=1).sum()
-    notes = [f"{aliased} aliased with earlier columns"] * bool(aliased) + [f"{kind} standard errors"] * (
-        kind != "model" and "std_error" in table
-    )
+    notes = [f"{aliased} aliased with earlier columns"] * bool(aliased) + [
+        f"{kind} standard errors"
+    ] * (kind != "model" and "std_error" in table)
     lines += ["", f"Coefficients{' (' + '; '.join(notes) + ')' if notes else ''}:"]
     lines += _coefficients(record, {key: column[0] for key, column in table.items()})
     if not record.textbook[0]:
         lines.append(
             f"No standard errors: the fit {'is penalised or bounded' if values['shrunk'][0] else 'has not converged'}."
         )
-    lines += ["", *_statistics(record), f"Status: {status} after {values['n_iter'][0]} iterations, on {record.device}"]
+    lines += [
+        "",
+        *_statistics(record),
+        f"Status: {status} after {values['n_iter'][0]} iterations, on {record.device}",
+    ]
     return Summary("\n".join(lines + ([f"Warning: {status.advice}"] if status.advice else [])))

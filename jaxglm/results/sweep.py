@@ -65,7 +65,9 @@ class Sweep(Result):
 
     def __getitem__(self, index: int) -> Fit:
         if not self.refit:
-            raise ValueError("With refit=False no point was fitted on all the rows. Call fit with best_params.")
+            raise ValueError(
+                "With refit=False no point was fitted on all the rows. Call fit with best_params."
+            )
         return pick(self._record, index)
 
     def __iter__(self) -> Iterator[Fit]:
@@ -75,18 +77,29 @@ class Sweep(Result):
     def _ranking(self) -> tuple[np.ndarray, np.ndarray]:
         """Each point's mean score and its standard error, both pooled over seeds."""
         if self._scores is None:
-            raise ValueError("There are no held-out scores to choose by. Give the sweep cv= or validation=.")
+            raise ValueError(
+                "There are no held-out scores to choose by. Give the sweep cv= or validation=."
+            )
         failed = np.isin(self._codes, [status.code for status in FAILED]).any(axis=1, keepdims=True)
         scores = np.where(failed | np.isnan(self._scores), np.inf, self._scores)
         settings = [values.tolist() for key, values in self.params.items() if key != "seed"]
         numbers: dict[tuple, int] = {}
-        setting = np.array([numbers.setdefault(tuple(v[k] for v in settings), len(numbers)) for k in range(len(self))])
+        setting = np.array(
+            [
+                numbers.setdefault(tuple(v[k] for v in settings), len(numbers))
+                for k in range(len(self))
+            ]
+        )
         mean, error = np.empty(len(self)), np.empty(len(self))
-        for same in np.split(np.argsort(setting, kind="stable"), np.bincount(setting).cumsum()[:-1]):
+        for same in np.split(
+            np.argsort(setting, kind="stable"), np.bincount(setting).cumsum()[:-1]
+        ):
             repeats = scores[same].mean(axis=0) if scores.shape[1] > 1 else scores[same, 0]
             mean[same] = repeats.mean()
             error[same] = (
-                repeats.std(ddof=1) / len(repeats) ** 0.5 if len(repeats) > 1 and np.isfinite(repeats).all() else np.nan
+                repeats.std(ddof=1) / len(repeats) ** 0.5
+                if len(repeats) > 1 and np.isfinite(repeats).all()
+                else np.nan
             )
         return mean, error
 
@@ -108,16 +121,26 @@ class Sweep(Result):
     @property
     def best_index(self) -> int:
         if not np.isfinite(self.mean_scores).any():
-            raise ValueError("Every point diverged or has no finite score, so none is best. Try lower learning rates.")
+            raise ValueError(
+                "Every point diverged or has no finite score, so none is best. Try lower learning rates."
+            )
         return int(self.mean_scores.argmin())
 
     @property
     def best_1se_index(self) -> int:
         """The most penalised point whose score is within one standard error of the best."""
         best = self.best_index
-        near = np.flatnonzero(self.mean_scores <= self.mean_scores[best] + np.nan_to_num(self.score_errors[best]))
+        near = np.flatnonzero(
+            self.mean_scores <= self.mean_scores[best] + np.nan_to_num(self.score_errors[best])
+        )
         strength = self.params.get("weight_decay", np.zeros(len(self)))
-        return int(near[np.lexsort((self.mean_scores[near], -strength[near], -self._record.values["alpha"][near]))[0]])
+        return int(
+            near[
+                np.lexsort(
+                    (self.mean_scores[near], -strength[near], -self._record.values["alpha"][near])
+                )[0]
+            ]
+        )
 
     @property
     def best_params(self) -> dict[str, Any]:
@@ -135,9 +158,19 @@ class Sweep(Result):
         """A row per point."""
         import pandas as pd
 
-        slopes = np.nan_to_num(self.coef).reshape(len(self), len(self.names), -1)[:, self.has_intercept :]
-        scores = {} if self._scores is None else {"score": self._scores.mean(axis=1), "score_error": self.score_errors}
-        facts = {"nonzero": slopes.any(axis=2).sum(axis=1), "deviance": self.deviance, "status": self.status}
+        slopes = np.nan_to_num(self.coef).reshape(len(self), len(self.names), -1)[
+            :, self.has_intercept :
+        ]
+        scores = (
+            {}
+            if self._scores is None
+            else {"score": self._scores.mean(axis=1), "score_error": self.score_errors}
+        )
+        facts = {
+            "nonzero": slopes.any(axis=2).sum(axis=1),
+            "deviance": self.deviance,
+            "status": self.status,
+        }
         return pd.DataFrame(
             self.params | self._record.params | scores | facts | {"converged": self.converged}
         ).rename_axis("point")
@@ -156,10 +189,16 @@ class Sweep(Result):
         }
         scores = {"scores": self._scores, "fold_status": self._fold_status}
         arrays = grid | {key: values for key, values in scores.items() if values is not None}
-        storage.write(path, "Sweep", self._record, arrays, {"metric": self.metric, "refit": self.refit})
+        storage.write(
+            path, "Sweep", self._record, arrays, {"metric": self.metric, "refit": self.refit}
+        )
 
     def __repr__(self) -> str:
-        best = f", best {self.metric} {self.mean_scores.min():.6g} at {self.best_params}" if self.has_best else ""
+        best = (
+            f", best {self.metric} {self.mean_scores.min():.6g} at {self.best_params}"
+            if self.has_best
+            else ""
+        )
         return f"<Sweep: {len(self)} points over {', '.join(self.params)}{best}>"
 
     def _repr_html_(self) -> str:

@@ -23,7 +23,10 @@ from jaxglm.penalty import Penalty
 from jaxglm.solvers.curvature import Factor, factorize
 from jaxglm.solvers.start import pinned
 
-WELL_CONDITIONED = {"float64": 2e-6, "float32": 1e-2}  # from here up, one factorisation keeps 10 or 5 digits
+WELL_CONDITIONED = {
+    "float64": 2e-6,
+    "float32": 1e-2,
+}  # from here up, one factorisation keeps 10 or 5 digits
 CLUSTER_NUMBERS = 2**24  # the most cluster scores held at once
 
 
@@ -71,20 +74,26 @@ class Training:
     n_given: int | None = None
 
     def take(self, index: Any) -> Self:
-        arrays = {name: getattr(self, name)[index] for name in ("coef", "aliased", "flat", "weight")}
+        arrays = {
+            name: getattr(self, name)[index] for name in ("coef", "aliased", "flat", "weight")
+        }
         return replace(self, points=self.points.take(index), **arrays)
 
     @functools.cached_property
     def task(self) -> Task:
         return self.problem.task(self.points)
 
-    def by_group(self, function: Callable[..., Arrays], numbers: float, *per_lane: np.ndarray) -> Arrays:
+    def by_group(
+        self, function: Callable[..., Arrays], numbers: float, *per_lane: np.ndarray
+    ) -> Arrays:
         """Apply a function to as many fits at a time as memory allows, if each needs this many numbers."""
         problem, count = self.problem, self.points.size
         with jax.enable_x64(True):
             problem.source.check_unchanged()
             width = problem.width(count, numbers)
-            return problem.in_groups(lambda at: function(self.take(at), *(a[at] for a in per_lane)), count, width)
+            return problem.in_groups(
+                lambda at: function(self.take(at), *(a[at] for a in per_lane)), count, width
+            )
 
     def measures(self, *names: str, dispersion: np.ndarray | None = None, **how: Any) -> Arrays:
         def total(some: Training, dispersion: np.ndarray) -> Arrays:
@@ -107,14 +116,30 @@ class Training:
         problem = self.problem
         members = problem.members and Members(problem.members.columns)
         source, terms = problem.source.without_columns(), PenaltyTerms(np.zeros(1))
-        null = replace(problem, source=source, terms=terms, options=Options(), members=members, known_moments={})
+        null = replace(
+            problem,
+            source=source,
+            terms=terms,
+            options=Options(),
+            members=members,
+            known_moments={},
+        )
         points = self.points._replace(alpha=0 * self.points.alpha)
-        fits = replace(self, problem=null, points=points, coef=np.zeros((points.size, null.size), problem.dtype))
+        fits = replace(
+            self,
+            problem=null,
+            points=points,
+            coef=np.zeros((points.size, null.size), problem.dtype),
+        )
         if problem.schema.intercept and "offset" in problem.schema.given:
             with jax.enable_x64(True):
-                fits = replace(fits, coef=solve_points(null, points, np.full_like(fits.coef, np.nan))["coef"])
+                fits = replace(
+                    fits, coef=solve_points(null, points, np.full_like(fits.coef, np.nan))["coef"]
+                )
         elif problem.schema.intercept:
-            fits = replace(fits, coef=fits.by_group(lambda some: {"coef": some.task.null(1).coef}, 8)["coef"])
+            fits = replace(
+                fits, coef=fits.by_group(lambda some: {"coef": some.task.null(1).coef}, 8)["coef"]
+            )
         return fits.measures("deviance")["deviance"]
 
     @property
@@ -123,7 +148,10 @@ class Training:
         free = (self.problem.terms.factor == 0) | (self.points.alpha[:, None] == 0)
         if self.problem.likelihood.shape and (terms := self.problem.terms).lower is not None:
             # A class that sits on a bound serves as its column's reference.
-            slopes = self.coef.reshape(*free.shape, -1) / self.problem.basis(self.points).scale[..., None]
+            slopes = (
+                self.coef.reshape(*free.shape, -1)
+                / self.problem.basis(self.points).scale[..., None]
+            )
             free &= ((slopes > terms.lower[:, None]) & (slopes < terms.upper[:, None])).all(axis=-1)
         return self.aliased | pinned(self.flat, np.repeat(free, self.problem.classes, axis=1))
 
@@ -132,7 +160,9 @@ class Training:
             raise ValueError(
                 f"This statistic needs a {size} × {size} matrix, and the limit is {LARGEST_MATRIX}. Use the bootstrap."
             )
-        return self.problem.task(self.points, without="y").total(statistics.information, self.coef)["gram"]
+        return self.problem.task(self.points, without="y").total(statistics.information, self.coef)[
+            "gram"
+        ]
 
     def effective_rank(self) -> np.ndarray:
         """The trace of the hat matrix on the active set: the rank, less what the penalty shrinks away."""
@@ -142,7 +172,11 @@ class Training:
             if not penalty.ridge.any() and penalty.groups is None:
                 free = jax.vmap(Penalty.free)(penalty, jax.numpy.asarray(some.coef))
                 return {"rank": (np.asarray(free) & ~some.held).sum(axis=1).astype(float)}
-            return {"rank": _effective(some._information() / some.weight[:, None, None], penalty, some.coef, some.held)}
+            return {
+                "rank": _effective(
+                    some._information() / some.weight[:, None, None], penalty, some.coef, some.held
+                )
+            }
 
         return self.by_group(trace, 6 * self.problem.size**2)["rank"]
 
@@ -169,25 +203,40 @@ class Training:
             else:
                 power = {"HC2": 1, "HC3": 2}.get(kind, 0)
                 meat = (
-                    root @ np.asarray(self.task.total(statistics.meat, self.coef, root, power=power)["gram"]) @ root.mT
+                    root
+                    @ np.asarray(
+                        self.task.total(statistics.meat, self.coef, root, power=power)["gram"]
+                    )
+                    @ root.mT
                 )
             values, axes = np.linalg.eigh(np.nan_to_num(meat))
             root = np.sqrt(np.maximum(values, 0))[..., None] * (axes.mT @ root)
         how = self.problem.basis(self.points), self.problem.classes, diagonal
         # The roots of a large batch stay on their device, since only a sliver of them may be wanted.
         stays = len(root) > 64 and self.problem.source.layout.devices.has_float64
-        return np.asarray(_in_user_units(root, *how)) if stays else _in_user_units.function(np.asarray(root), *how)
+        return (
+            np.asarray(_in_user_units(root, *how))
+            if stays
+            else _in_user_units.function(np.asarray(root), *how)
+        )
 
     def _cluster_meat(self, root: np.ndarray, n_clusters: int) -> np.ndarray:
         """Whitened, and with the factor G/(G − 1)."""
         count = min(1 << n_clusters.bit_length(), max(CLUSTER_NUMBERS // self.coef.size, 1))
         meat, seen = np.zeros(root.shape), np.zeros(len(root))
         for first in range(0, n_clusters, count):
-            sums = self.task.total(statistics.cluster_scores, self.coef, np.full(len(root), first), count=count)
+            sums = self.task.total(
+                statistics.cluster_scores, self.coef, np.full(len(root), first), count=count
+            )
             white = np.asarray(sums["scores"]) @ root.mT
-            meat, seen = meat + white.mT @ white, seen + (np.asarray(sums["weight"]) > 0).sum(axis=1)
+            meat, seen = (
+                meat + white.mT @ white,
+                seen + (np.asarray(sums["weight"]) > 0).sum(axis=1),
+            )
         if (seen < 2).any():
-            raise ValueError("Cluster errors need at least two clusters, but all the rows are in one.")
+            raise ValueError(
+                "Cluster errors need at least two clusters, but all the rows are in one."
+            )
         return meat * (seen / (seen - 1))[:, None, None]
 
     def with_clusters(self, codes: np.ndarray) -> Self:
@@ -196,4 +245,6 @@ class Training:
             raise ValueError("For files, and across hosts, give clusters= to the fit itself.")
         with jax.enable_x64(True):
             source = source.having("clusters", codes)
-        return replace(self, problem=replace(self.problem, source=source, n_clusters=int(codes.max()) + 1))
+        return replace(
+            self, problem=replace(self.problem, source=source, n_clusters=int(codes.max()) + 1)
+        )

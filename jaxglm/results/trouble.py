@@ -26,17 +26,25 @@ def _culprits(schema: Schema, status: Status, results: Arrays, lane: int) -> str
 
 def warn_of_trouble(record: Record, results: Arrays, noun: str = "fits") -> None:
     edge, notes = results.get("edge", np.False_), []
-    codes = np.where(edge & (results["status"] == Status.BOUNDARY.code), Status.CONVERGED.code, results["status"])
+    codes = np.where(
+        edge & (results["status"] == Status.BOUNDARY.code), Status.CONVERGED.code, results["status"]
+    )
     for code in np.unique(codes) if codes.any() else ():
         status, lanes = Status.from_code(code), np.flatnonzero(codes == code)
         if status.advice is not None:
             numbers = ", ".join(map(str, lanes[:5])) + ", ..." * (len(lanes) > 5)
-            which = "The fit" if len(codes) == 1 else f"{len(lanes)} of {len(codes)} {noun} (numbers {numbers})"
+            which = (
+                "The fit"
+                if len(codes) == 1
+                else f"{len(lanes)} of {len(codes)} {noun} (numbers {numbers})"
+            )
             culprits = _culprits(record.schema, status, results, lanes[0])
             notes.append(f"{which} did not converge: {status.advice}{culprits}")
     if edge.any():
         which = "" if len(codes) == 1 else f"In {edge.sum()} of {len(codes)} {noun}: "
         other = f"the estimate of {listing(record.estimated)} ran to the boundary of its range. Try another family."
-        notes.append(which + (_POISSON if record.likelihood.family.name == "negative_binomial" else other))
+        notes.append(
+            which + (_POISSON if record.likelihood.family.name == "negative_binomial" else other)
+        )
     if notes:
         warn("\n".join(notes), ConvergenceWarning)

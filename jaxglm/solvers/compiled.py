@@ -40,7 +40,9 @@ def minimise(
     With `products`, the Hessian is multiplied by and never formed.
     """
     design, diagonal = objective.design, _needs_no_matrix(objective) and not products
-    null = null_model(objective.likelihood, passes.survey(objective), design.width, design.intercept)
+    null = null_model(
+        objective.likelihood, passes.survey(objective), design.width, design.intercept
+    )
     settings = newton.Settings(tol, max_iter, exact=not (diagonal or products), fresh=not diagonal)
     held = pinned(null.flat, penalty.unpenalised)
     with_products = passes.with_products(objective) if products else None
@@ -53,13 +55,21 @@ def minimise(
             sums = passes.sums(objective, state.trial, curvature="diagonal")
             model = DiagonalModel.build(sums, penalty, design.intercept)
         else:
-            sums = passes.sums(objective, state.trial, state.expected, curvature="dense", convex=not penalty.smooth)
-            model = DenseModel.build(sums, penalty, held, state.aliased, state.expected & jnp.isinf(state.value))
+            sums = passes.sums(
+                objective, state.trial, state.expected, curvature="dense", convex=not penalty.smooth
+            )
+            model = DenseModel.build(
+                sums, penalty, held, state.aliased, state.expected & jnp.isinf(state.value)
+            )
         return newton.update(state, sums, model, penalty, null, settings)
 
     def unfinished(state: newton.State) -> Array:
         running = state.status == Status.RUNNING.code
-        return running if objective.width == 1 else lax.psum(running.astype(jnp.int32), LANES) > stragglers.value
+        return (
+            running
+            if objective.width == 1
+            else lax.psum(running.astype(jnp.int32), LANES) > stragglers.value
+        )
 
     coef = penalty.project(jnp.where(jnp.isnan(start[0]), null.coef, start))
     state = newton.init(coef, MEMORY if diagonal else 0, history)
@@ -73,8 +83,12 @@ def loss(objective: Objective, coef: Array) -> Array:
     def one(batch: Batch) -> tuple[Array, Array]:
         z = batch.predictor(coefs)
         usable = (batch.weights != 0) | jnp.isfinite(row_loss(z, batch.y))
-        stand_in = jnp.argmax(usable)  # a row whose loss overflows borrows another's, so that no NaN flows back
-        z, y = (jnp.where(usable.reshape(-1, *[1] * (a.ndim - 1)), a, a[stand_in]) for a in (z, batch.y))
+        stand_in = jnp.argmax(
+            usable
+        )  # a row whose loss overflows borrows another's, so that no NaN flows back
+        z, y = (
+            jnp.where(usable.reshape(-1, *[1] * (a.ndim - 1)), a, a[stand_in]) for a in (z, batch.y)
+        )
         return batch.weights @ jnp.where(usable, row_loss(z, y), 0), batch.weights.sum()
 
     total, weight = objective.total(one, objective.rows.capacity)
@@ -86,7 +100,11 @@ def differentiable(objective: Objective, penalty: Penalty, optimum: Array, alias
     free = penalty.free(optimum) & ~aliased
 
     def condition(coef: Array) -> Array:
-        gradient = jax.grad(loss, 1)(objective, coef) + penalty.smooth_gradient(coef) + penalty.kink_gradient(coef)
+        gradient = (
+            jax.grad(loss, 1)(objective, coef)
+            + penalty.smooth_gradient(coef)
+            + penalty.kink_gradient(coef)
+        )
         # A coefficient that is not free stays at zero or follows its bound.
         anchor = optimum
         if penalty.lower is not None:
@@ -102,9 +120,16 @@ def differentiable(objective: Objective, penalty: Penalty, optimum: Array, alias
             return jnp.where(free, linear(jnp.where(free, vector, 0)), vector)
 
         if _needs_no_matrix(objective):
-            return held + jax.scipy.sparse.linalg.cg(hessian, rest, tol=jnp.finfo(rest.dtype).eps ** 0.7)[0]
-        matrix = lax.stop_gradient(lax.map(hessian, jnp.eye(len(rest), dtype=rest.dtype), batch_size=64))
+            return (
+                held
+                + jax.scipy.sparse.linalg.cg(hessian, rest, tol=jnp.finfo(rest.dtype).eps ** 0.7)[0]
+            )
+        matrix = lax.stop_gradient(
+            lax.map(hessian, jnp.eye(len(rest), dtype=rest.dtype), batch_size=64)
+        )
         factor = factorize(matrix, ~free)
-        return held + lax.custom_linear_solve(hessian, rest, lambda _, b: factor.solve(b), symmetric=True)
+        return held + lax.custom_linear_solve(
+            hessian, rest, lambda _, b: factor.solve(b), symmetric=True
+        )
 
     return lax.custom_root(condition, optimum, lambda _, optimum: optimum, divide)

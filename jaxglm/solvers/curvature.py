@@ -29,7 +29,11 @@ class Factor(NamedTuple):
 
 
 def factorize(
-    matrix: Array, held: Array, detect: Array | bool = True, ridge: float = 8.0, diagonal: Any = None
+    matrix: Array,
+    held: Array,
+    detect: Array | bool = True,
+    ridge: float = 8.0,
+    diagonal: Any = None,
 ) -> Factor:
     """An inverse Cholesky factor. With `detect`, coordinates that repeat earlier ones are held too, as in R.
 
@@ -48,10 +52,18 @@ def factorize(
         failed, repeats = ~jnp.isfinite(growth.sum()), detect & (jitter * growth > 0.05)
         again = jnp.where(failed, jitter < 20 * least, repeats.any())
         conditioning = jnp.where(failed, 0, 1 / growth.max())
-        return root, held | (repeats & ~failed), jnp.where(failed, 6 * jitter, jitter), conditioning, again
+        return (
+            root,
+            held | (repeats & ~failed),
+            jnp.where(failed, 6 * jitter, jitter),
+            conditioning,
+            again,
+        )
 
     zero = jnp.zeros((), matrix.dtype)
-    root, held, _, conditioning, _ = lax.while_loop(lambda s: s[4], attempt, (unit, held, zero + least, zero, True))
+    root, held, _, conditioning, _ = lax.while_loop(
+        lambda s: s[4], attempt, (unit, held, zero + least, zero, True)
+    )
     return Factor(jnp.where(held[:, None], 0, root * scale), held, conditioning)
 
 
@@ -69,10 +81,18 @@ class DenseModel(NamedTuple):
     stiffness: Array
 
     @classmethod
-    def build(cls, sums: Sums, penalty: Penalty, pinned: Array, aliased: Array, detect: Array) -> "DenseModel":
+    def build(
+        cls, sums: Sums, penalty: Penalty, pinned: Array, aliased: Array, detect: Array
+    ) -> "DenseModel":
         matrix = sums["gram"] / sums["weight"] + jnp.diag(penalty.ridge)
         if not penalty.smooth:
-            return cls(matrix, None, aliased, jnp.isfinite(jnp.trace(matrix)).astype(matrix.dtype), _stiffness(sums))
+            return cls(
+                matrix,
+                None,
+                aliased,
+                jnp.isfinite(jnp.trace(matrix)).astype(matrix.dtype),
+                _stiffness(sums),
+            )
         factor = factorize(matrix, pinned | aliased, detect & (penalty.ridge == 0))
         return cls(matrix, factor, factor.held & ~pinned, factor.conditioning, _stiffness(sums))
 
@@ -103,13 +123,19 @@ class ArrowModel(NamedTuple):
     stiffness: Array
 
     @classmethod
-    def build(cls, sums: Sums, penalty: Penalty, order: Array, aliased: Array, detect: Array) -> "ArrowModel":
+    def build(
+        cls, sums: Sums, penalty: Penalty, order: Array, aliased: Array, detect: Array
+    ) -> "ArrowModel":
         rest, border, levels = (sums[key] / sums["weight"] for key in ("rest", "border", "levels"))
         size, ridge = len(rest), penalty.ridge[order]
         rest, levels = rest + jnp.diag(ridge[:size]), levels + ridge[size:]
         schur = rest - (border.T / jnp.where(levels == 0, jnp.inf, levels)) @ border
-        factor = factorize(schur, aliased[order[:size]], detect & (ridge[:size] == 0), 32, jnp.diagonal(rest))
-        aliased = aliased.at[order].set(jnp.append(factor.held, aliased[order[size:]] | (detect & (levels == 0))))
+        factor = factorize(
+            schur, aliased[order[:size]], detect & (ridge[:size] == 0), 32, jnp.diagonal(rest)
+        )
+        aliased = aliased.at[order].set(
+            jnp.append(factor.held, aliased[order[size:]] | (detect & (levels == 0)))
+        )
         conditioning = jnp.where((levels >= 0).all(), factor.conditioning, 0)
         return cls(order, rest, border, levels, factor, aliased, conditioning, _stiffness(sums))
 
@@ -125,10 +151,15 @@ class ArrowModel(NamedTuple):
 
     def times(self, vector: Array) -> Array:
         others, last = self._split(vector)
-        return self._join(self.rest @ others + last @ self.border, self.border @ others + self.levels * last)
+        return self._join(
+            self.rest @ others + last @ self.border, self.border @ others + self.levels * last
+        )
 
     def solve(self, vector: Array) -> Array:
-        (others, last), levels = self._split(vector), jnp.where(self.levels == 0, jnp.inf, self.levels)
+        (others, last), levels = (
+            self._split(vector),
+            jnp.where(self.levels == 0, jnp.inf, self.levels),
+        )
         others = self.factor.solve(others - (last / levels) @ self.border)
         return self._join(others, (last - self.border @ others) / levels)
 
@@ -148,7 +179,9 @@ class Columns(NamedTuple):
         if not smooth:
             # The margin covers float32 rounding, which could otherwise make a singular matrix indefinite.
             return cls(
-                (gram + jnp.diag(1e-6 * jnp.diagonal(gram))).astype(jnp.float32 if rough else gram.dtype),
+                (gram + jnp.diag(1e-6 * jnp.diagonal(gram))).astype(
+                    jnp.float32 if rough else gram.dtype
+                ),
                 None,
                 None,
                 none,
@@ -156,9 +189,13 @@ class Columns(NamedTuple):
             )
         ridge = ridge / _stiffness(sums)
         root, aliased, conditioning = factorize(gram + jnp.diag(ridge), none, ridge == 0)
-        _, rotation = jnp.linalg.eigh((root * (ridge + 1e-3 * jnp.diagonal(gram) * (ridge > 0))) @ root.T)
+        _, rotation = jnp.linalg.eigh(
+            (root * (ridge + 1e-3 * jnp.diagonal(gram) * (ridge > 0))) @ root.T
+        )
         axes = root.T @ rotation
-        return cls(gram, axes, jnp.maximum(((gram @ axes) * axes).sum(axis=0), 0), aliased, conditioning)
+        return cls(
+            gram, axes, jnp.maximum(((gram @ axes) * axes).sum(axis=0), 0), aliased, conditioning
+        )
 
 
 class SharedModel(NamedTuple):
@@ -193,11 +230,16 @@ class SharedModel(NamedTuple):
 
     @property
     def diagonal(self) -> Array:
-        return jnp.outer(jnp.diagonal(self.columns.value.gram), jnp.diagonal(self.classes)).ravel() + self.ridge
+        return (
+            jnp.outer(jnp.diagonal(self.columns.value.gram), jnp.diagonal(self.classes)).ravel()
+            + self.ridge
+        )
 
     def times(self, vector: Array) -> Array:
         gram, by_class = self.columns.value.gram, vector.reshape(-1, len(self.classes)).T
-        return _mix(self.classes, by_class.astype(gram.dtype) @ gram).T.ravel() + self.ridge * vector
+        return (
+            _mix(self.classes, by_class.astype(gram.dtype) @ gram).T.ravel() + self.ridge * vector
+        )
 
     def solve(self, vector: Array) -> Array:
         axes, by_class = self.columns.value.axes, vector.reshape(-1, len(self.classes)).T
@@ -225,7 +267,9 @@ class DiagonalModel(NamedTuple):
         center = jnp.where(intercept & (first[0] > 0), first / first[0], 0).at[0].set(0)
         spread = jnp.maximum(second - center * first, 1e-6 * second) + penalty.ridge.reshape(shape)
         usable = jnp.isfinite(spread.sum()).astype(spread.dtype)
-        return cls(spread, center, (spread.ravel() == 0) & penalty.unpenalised, usable, _stiffness(sums))
+        return cls(
+            spread, center, (spread.ravel() == 0) & penalty.unpenalised, usable, _stiffness(sums)
+        )
 
     @property
     def diagonal(self) -> Array:
@@ -238,7 +282,9 @@ class DiagonalModel(NamedTuple):
 
     def solve(self, vector: Array) -> Array:
         vector = vector.reshape(self.spread.shape)
-        scaled = (vector - self.center * vector[0]) / jnp.where(self.spread > 0, self.spread, jnp.inf)
+        scaled = (vector - self.center * vector[0]) / jnp.where(
+            self.spread > 0, self.spread, jnp.inf
+        )
         return scaled.at[0].add(-(self.center * scaled).sum(axis=0)).ravel()
 
 

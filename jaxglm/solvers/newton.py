@@ -18,7 +18,9 @@ from jaxglm.solvers.secants import Secants
 from jaxglm.solvers.start import Null
 from jaxglm.solvers.status import Status
 
-PROBE = 1000.0  # how many Newton steps ahead to look when the optimum may be at infinity or on a wall
+PROBE = (
+    1000.0  # how many Newton steps ahead to look when the optimum may be at infinity or on a wall
+)
 MAX_REJECTIONS = 60
 MAX_WALLS = 60
 
@@ -98,7 +100,13 @@ def _verdict(*cases: tuple[Array, Status]) -> Array:
 
 
 def _target(
-    coef: Array, gradient: Array, model: Model, secants: Secants | None, penalty: Penalty, classes: int, bar: Array
+    coef: Array,
+    gradient: Array,
+    model: Model,
+    secants: Secants | None,
+    penalty: Penalty,
+    classes: int,
+    bar: Array,
 ) -> Array:
     """The minimiser of the quadratic model. A decrement below `bar` ends the fit."""
     if penalty.smooth and not isinstance(model, ProductModel):
@@ -115,11 +123,15 @@ def _target(
 
 def drifts(coef: Any, step: Any, penalty: Penalty) -> Any:
     """Whether some sizeable coefficient, with no penalty to hold it, is moving outwards by a sizeable share."""
-    sizeable = abs(coef) > 1e-3 * abs(coef).max(axis=-1, keepdims=True) + jnp.finfo(coef.dtype).eps ** 0.25
+    sizeable = (
+        abs(coef) > 1e-3 * abs(coef).max(axis=-1, keepdims=True) + jnp.finfo(coef.dtype).eps ** 0.25
+    )
     return (penalty.unpenalised & sizeable & (step * coef > 1e-3 * coef**2)).any(axis=-1)
 
 
-def update(state: State, sums: Sums, model: Model, penalty: Penalty, null: Null, settings: Settings) -> State:
+def update(
+    state: State, sums: Sums, model: Model, penalty: Penalty, null: Null, settings: Settings
+) -> State:
     """Accept or reject the trial that `sums` describes, and choose the next."""
     eps = jnp.finfo(state.coef.dtype).eps
     value = sums["loss"] / sums["weight"] + penalty.value(state.trial)
@@ -140,7 +152,14 @@ def update(state: State, sums: Sums, model: Model, penalty: Penalty, null: Null,
 
 
 def _accept(
-    state: State, value: Array, gradient: Array, sums: Sums, model: Model, penalty: Penalty, null: Null, rule: Settings
+    state: State,
+    value: Array,
+    gradient: Array,
+    sums: Sums,
+    model: Model,
+    penalty: Penalty,
+    null: Null,
+    rule: Settings,
 ) -> State:
     coef, first, eps = state.trial, jnp.isinf(state.value), jnp.finfo(value.dtype).eps
     secants = used = state.secants
@@ -156,7 +175,9 @@ def _accept(
     # The first slopes spread z, which moves the mean of a bent μ. Offsetting that in the intercept saves a pass.
     variance = jnp.maximum(decrement - penalty.ridge @ step**2, 0) / model.stiffness
     shift = null.bend * jnp.minimum(variance / 2, 2 / null.bend**2)
-    shift = jnp.where(first & (coef == null.coef).all() & jnp.isfinite(shift), shift, 0) * (jnp.arange(len(coef)) == 0)
+    shift = jnp.where(first & (coef == null.coef).all() & jnp.isfinite(shift), shift, 0) * (
+        jnp.arange(len(coef)) == 0
+    )
     target, step = target - shift, step - shift
     usable = (model.conditioning > 0) & jnp.isfinite(decrement)
 
@@ -165,7 +186,9 @@ def _accept(
     crawling = rule.exact & (contraction > 0.1)
     small = (decrement <= bar) & (~crawling | (decrement <= eps**0.9 * dispersion))
     # Where convergence is plainly quadratic, the next decrement is known without a pass to measure it.
-    foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-8 * dispersion)) & (decrement * (100 * contraction) ** 2 <= bar)
+    foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-8 * dispersion)) & (
+        decrement * (100 * contraction) ** 2 <= bar
+    )
     small |= rule.exact & rule.fresh & ~first & (state.walls == 0) & foreseen
     # Far out along a direction of separation nothing is left to gain, but the steps do not shrink.
     small |= decrement <= rounding
@@ -175,17 +198,24 @@ def _accept(
 
     # Newton's method converges quadratically to a finite optimum, and only linearly to one at infinity.
     crawls = jnp.where((crawling | drifting) & (state.fraction == 1), state.crawls + 1, 0)
-    spent = (decrement <= eps**0.6 * dispersion) | (dispersion <= eps**0.5 * decrement)  # the gain, or every residual
+    spent = (decrement <= eps**0.6 * dispersion) | (
+        dispersion <= eps**0.5 * decrement
+    )  # the gain, or every residual
     suspect = (crawls >= 3) & spent & ~negligible
     probe = jnp.where(arrived, state.walls > 0, suspect)
     perfect = (model.stiffness <= 1e-11 * null.stiffness) & penalty.unpenalised.all()
     # A column that only seems aliased in float32 keeps a gradient when the step has taken the others' away.
     unexplained = (
-        (gradient + model.times(step)) ** 2 > (decrement + rounding) * model.diagonal if eps > 1e-10 else False
+        (gradient + model.times(step)) ** 2 > (decrement + rounding) * model.diagonal
+        if eps > 1e-10
+        else False
     )
     n_iter = state.n_iter + ~first
     status = _verdict(
-        (null.on_edge | (perfect & ~first) | (drifting & negligible & (crawls >= 4)), Status.SEPARATION),
+        (
+            null.on_edge | (perfect & ~first) | (drifting & negligible & (crawls >= 4)),
+            Status.SEPARATION,
+        ),
         (~usable & state.expected & (state.walls > 0), Status.BOUNDARY),
         (~usable & state.expected, Status.STALLED),
         (arrived & (model.aliased & unexplained).any(), Status.IMPRECISE),
@@ -226,7 +256,9 @@ def _accept(
     )
 
 
-def _reject(state: State, value: Array, gradient: Array, change: Array, penalty: Penalty, rule: Settings) -> State:
+def _reject(
+    state: State, value: Array, gradient: Array, change: Array, penalty: Penalty, rule: Settings
+) -> State:
     probing, first, outside = state.fraction > 1, jnp.isinf(state.value), jnp.isnan(value)
     checking_wall = probing & state.arrived
     # The objective is lower a thousand steps on, and level there: the optimum is at infinity.
@@ -236,11 +268,15 @@ def _reject(state: State, value: Array, gradient: Array, change: Array, penalty:
     )
 
     promised = state.fraction * state.decrement
-    shrink = jnp.where(outside, 0.3, jnp.clip(jnp.nan_to_num(promised / (2 * (change + promised))), 0.1, 0.5))
+    shrink = jnp.where(
+        outside, 0.3, jnp.clip(jnp.nan_to_num(promised / (2 * (change + promised))), 0.1, 0.5)
+    )
     fraction = jnp.where(probing, 1, shrink * state.fraction)
     trial = penalty.project(state.coef + fraction * state.step)
     stuck = (state.rejections >= MAX_REJECTIONS) | (trial == state.coef).all()
-    lost_in_noise = ~probing & jnp.isfinite(value) & (state.decrement <= 100 * rule.tol**2 * state.dispersion)
+    lost_in_noise = (
+        ~probing & jnp.isfinite(value) & (state.decrement <= 100 * rule.tol**2 * state.dispersion)
+    )
     walls = state.walls + (outside & ~probing & (state.fraction == 1))
     settled = lost_in_noise & (state.rejections >= 1) & (walls == 0)
     status = _verdict(
@@ -266,10 +302,18 @@ def _reject(state: State, value: Array, gradient: Array, change: Array, penalty:
 
 def restart(state: State, lanes: Any, coef: Any) -> State:
     """Have these lanes start afresh from `coef`, for a new kind of model. Works on NumPy arrays."""
-    fresh = init(coef, 0 if state.secants is None else state.secants.inverse.shape[-1], state.history.shape[-1])
-    fresh = fresh._replace(n_iter=state.n_iter, history=state.history, loss=state.loss, weight=state.weight)
+    fresh = init(
+        coef,
+        0 if state.secants is None else state.secants.inverse.shape[-1],
+        state.history.shape[-1],
+    )
+    fresh = fresh._replace(
+        n_iter=state.n_iter, history=state.history, loss=state.loss, weight=state.weight
+    )
     where = state.coef.__array_namespace__().where
-    return jax.tree.map(lambda new, old: where(lanes.reshape(-1, *[1] * (old.ndim - 1)), new, old), fresh, state)
+    return jax.tree.map(
+        lambda new, old: where(lanes.reshape(-1, *[1] * (old.ndim - 1)), new, old), fresh, state
+    )
 
 
 def outcome(state: State, null: Null) -> dict[str, Any]:

@@ -40,7 +40,9 @@ def as_builder(solver: Any) -> Callable:
     if isinstance(solver, optax.GradientTransformation):
         return lambda: solver
     if not callable(solver):
-        raise TypeError(f"solver must be a name, an optax optimizer or a function that builds one, not {solver!r}.")
+        raise TypeError(
+            f"solver must be a name, an optax optimizer or a function that builds one, not {solver!r}."
+        )
     return solver
 
 
@@ -58,7 +60,9 @@ def hyperparameters(builder: Callable) -> dict[str, Any]:
 def can_trace(builder: Callable, settings: dict[str, Any], key: str, steps: int) -> bool:
     """Whether the builder can do without this argument's actual value, so that one program serves all values."""
     try:
-        Optimizer.of(builder, {name: value for name, value in settings.items() if name != key}, [key], steps)
+        Optimizer.of(
+            builder, {name: value for name, value in settings.items() if name != key}, [key], steps
+        )
     except (jax.errors.JAXTypeError, TypeError):
         return False
     return True
@@ -71,29 +75,50 @@ class Optimizer:
     text: str
     build: Callable[[dict[str, Any]], optax.GradientTransformationExtraArgs] = field(compare=False)
     searches: bool = field(compare=False)  # it has a line search
-    tracks_parameters: bool = field(compare=False)  # it keeps iterates of its own, so it must be shown the true ones
+    tracks_parameters: bool = field(
+        compare=False
+    )  # it keeps iterates of its own, so it must be shown the true ones
 
     @classmethod
-    def of(cls, builder: Callable, fixed: dict[str, Any], traced: list[str], steps: int) -> "Optimizer":
+    def of(
+        cls, builder: Callable, fixed: dict[str, Any], traced: list[str], steps: int
+    ) -> "Optimizer":
         taken = inspect.signature(builder).parameters
         fixed = fixed | ({"steps": steps} if "steps" in taken else {})
         rate = taken.get("learning_rate")
-        if rate is not None and rate.default is rate.empty and "learning_rate" not in {*fixed, *traced}:
+        if (
+            rate is not None
+            and rate.default is rate.empty
+            and "learning_rate" not in {*fixed, *traced}
+        ):
             decaying = getattr(builder, "__module__", "").startswith("optax")
-            fixed["learning_rate"] = optax.cosine_decay_schedule(DEFAULT_RATE, steps) if decaying else DEFAULT_RATE
+            fixed["learning_rate"] = (
+                optax.cosine_decay_schedule(DEFAULT_RATE, steps) if decaying else DEFAULT_RATE
+            )
 
         def build(values: dict[str, Any]) -> optax.GradientTransformationExtraArgs:
             optimizer = builder(**fixed, **values)
             if not isinstance(optimizer, optax.GradientTransformation):
-                raise TypeError(f"The solver function must return an optax optimizer, not {optimizer!r}.")
+                raise TypeError(
+                    f"The solver function must return an optax optimizer, not {optimizer!r}."
+                )
             return optax.with_extra_args_support(optimizer)
 
         def one_step(values: dict[str, Any], params: Any) -> Any:
             optimizer, value_fn = build(values), functools.partial(optax.tree.norm, squared=True)
             state = optimizer.init(params)
             states.append(repr(jax.tree.structure(state)))
-            return optimizer.update(params, state, params, value=value_fn(params), grad=params, value_fn=value_fn)
+            return optimizer.update(
+                params, state, params, value=value_fn(params), grad=params, value_fn=value_fn
+            )
 
         states: list[str] = []
-        text = program_text(one_step, dict.fromkeys(traced, 0.1), {"intercept": np.ones(()), "slopes": np.ones(2)})
-        return cls(text, build, "Linesearch" in states[0] or "LBFGS" in states[0], "ScheduleFree" in states[0])
+        text = program_text(
+            one_step, dict.fromkeys(traced, 0.1), {"intercept": np.ones(()), "slopes": np.ones(2)}
+        )
+        return cls(
+            text,
+            build,
+            "Linesearch" in states[0] or "LBFGS" in states[0],
+            "ScheduleFree" in states[0],
+        )

@@ -22,7 +22,9 @@ class Quadratic(NamedTuple):
 
     def value(self, x: Array) -> Array:
         step = x - self.origin
-        return step @ (self.gradient + self.times(step) / 2) + self.penalty.kink_change(self.origin, x)
+        return step @ (self.gradient + self.times(step) / 2) + self.penalty.kink_change(
+            self.origin, x
+        )
 
 
 class _Descent(NamedTuple):
@@ -37,7 +39,9 @@ class _Descent(NamedTuple):
     taken: Array
 
 
-def descend(problem: Quadratic, start: Array, reduction: float, limit: Any, enough: Any = 0) -> tuple[Array, Array]:
+def descend(
+    problem: Quadratic, start: Array, reduction: float, limit: Any, enough: Any = 0
+) -> tuple[Array, Array]:
     """Accelerated proximal gradient steps until the squared residual falls by `reduction`, or to `enough`.
 
     Gives the first residual too. A step is one product with the model, which for a batch is a matrix product.
@@ -47,7 +51,10 @@ def descend(problem: Quadratic, start: Array, reduction: float, limit: Any, enou
 
     def step(s: _Descent) -> _Descent:
         momentum = s.age / (s.age + 3)
-        ahead, slope = s.x + momentum * (s.x - s.last_x), s.slope + momentum * (s.slope - s.last_slope)
+        ahead, slope = (
+            s.x + momentum * (s.x - s.last_x),
+            s.slope + momentum * (s.slope - s.last_slope),
+        )
         steps = 1 / (s.steepness * metric)
         x = problem.penalty.prox(ahead - steps * slope, steps)
         new_slope, move = problem.gradient + problem.times(x - problem.origin), x - ahead
@@ -57,15 +64,27 @@ def descend(problem: Quadratic, start: Array, reduction: float, limit: Any, enou
         uphill = (metric * move) @ (x - s.x) < 0
         first = jnp.where(s.first < 0, residual, s.first)
         moved = _Descent(
-            x, new_slope, s.x, s.slope, (s.age + 1) * ~uphill, 0.97 * s.steepness, first, residual, s.taken
+            x,
+            new_slope,
+            s.x,
+            s.slope,
+            (s.age + 1) * ~uphill,
+            0.97 * s.steepness,
+            first,
+            residual,
+            s.taken,
         )
         refused = s._replace(steepness=jnp.maximum(1.5 * s.steepness, curvature / length))
-        return jax.tree.map(lambda a, b: jnp.where(fits, a, b), moved, refused)._replace(taken=s.taken + 1)
+        return jax.tree.map(lambda a, b: jnp.where(fits, a, b), moved, refused)._replace(
+            taken=s.taken + 1
+        )
 
     slope, one = problem.gradient + problem.times(start - problem.origin), jnp.ones((), start.dtype)
     state = _Descent(start, slope, start, slope, 0 * one, one, -one, jnp.inf * one, jnp.array(0))
     state = lax.while_loop(
-        lambda s: (s.taken < limit) & (s.residual > jnp.maximum(reduction * s.first, enough)), step, state
+        lambda s: (s.taken < limit) & (s.residual > jnp.maximum(reduction * s.first, enough)),
+        step,
+        state,
     )
     return state.x, state.first
 
@@ -96,7 +115,9 @@ def approximate(problem: Quadratic, classes: int, enough: Array) -> Array:
         diagonal=jnp.maximum(diagonal, 1e-3 * problem.diagonal),
     )
     x = descend(centred, problem.origin, 1e-3, 500, enough)[0]
-    return jnp.where(jnp.repeat(first & loose, classes), problem.origin + shear(x - problem.origin), x)
+    return jnp.where(
+        jnp.repeat(first & loose, classes), problem.origin + shear(x - problem.origin), x
+    )
 
 
 def _face_step(problem: Quadratic, matrix: Array, x: Array) -> Array:
@@ -111,9 +132,13 @@ def _face_step(problem: Quadratic, matrix: Array, x: Array) -> Array:
         upper = jnp.where((penalty.lasso > 0) & (x < 0), jnp.minimum(upper, 0), upper)
     slope = problem.gradient + problem.times(x - problem.origin) + penalty.kink_gradient(x)
     # With more free coefficients than rows, the lasso slopes along a flat direction. The step follows it to an edge.
-    step = -factorize(matrix, ~penalty.free(x), True if penalty.lasso is None else penalty.lasso == 0).solve(slope)
+    step = -factorize(
+        matrix, ~penalty.free(x), True if penalty.lasso is None else penalty.lasso == 0
+    ).solve(slope)
     room = jnp.where(step == 0, jnp.inf, (jnp.where(step > 0, upper, lower) - x) / step).min()
-    fractions = jnp.append(jnp.array([0, 1, 0.5, 0.2, 0.05], x.dtype), jnp.minimum(room * (1 + 1e-6), 1))
+    fractions = jnp.append(
+        jnp.array([0, 1, 0.5, 0.2, 0.05], x.dtype), jnp.minimum(room * (1 + 1e-6), 1)
+    )
     candidates = jnp.clip(x + fractions[:, None] * jnp.nan_to_num(step), lower, upper)
     return candidates[jnp.nanargmin(jax.vmap(problem.value)(candidates))]
 

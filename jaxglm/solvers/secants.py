@@ -22,7 +22,9 @@ class Secants(NamedTuple):
         product = step @ change
         usable = wanted & (product > 0) & jnp.isfinite(1 / product)
         newest = (jnp.where(usable, value, 0) for value in (step, change, 1 / product))
-        return Secants(*(jnp.concatenate([old[1:], new[None]]) for old, new in zip(self, newest, strict=True)))
+        return Secants(
+            *(jnp.concatenate([old[1:], new[None]]) for old, new in zip(self, newest, strict=True))
+        )
 
     def solve(self, model: Solvable, vector: Array) -> Array:
         """The corrected model's inverse times a vector, by the two-loop recursion."""
@@ -52,8 +54,15 @@ class Secants(NamedTuple):
             weight = jnp.where((self.inverse[k] > 0) & (curvature > 0), 1 / curvature, 0)
             update = jnp.outer(self.steps @ change, self.inverse[k] * change)
             update -= jnp.outer(self.steps @ image, weight * image)
-            return images + (jnp.arange(len(images)) > k)[:, None] * update, removed.at[k].set(weight)
+            return images + (jnp.arange(len(images)) > k)[:, None] * update, removed.at[k].set(
+                weight
+            )
 
-        images, removed = lax.fori_loop(0, len(images), correct, (scale * images, jnp.zeros_like(self.inverse)))
-        vectors, weights = jnp.concatenate([self.changes, images]), jnp.concatenate([self.inverse, -removed])
+        images, removed = lax.fori_loop(
+            0, len(images), correct, (scale * images, jnp.zeros_like(self.inverse))
+        )
+        vectors, weights = (
+            jnp.concatenate([self.changes, images]),
+            jnp.concatenate([self.inverse, -removed]),
+        )
         return lambda vector: scale * model.times(vector) + (weights * (vectors @ vector)) @ vectors

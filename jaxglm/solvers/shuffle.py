@@ -12,7 +12,10 @@ def shuffled(positions: Array, size: Array, key: Array) -> Array:
 
     It is a Feistel cipher on a square grid just larger than the range, repeated for the few that land outside.
     """
-    size, side = size.astype(jnp.uint32), (jnp.sqrt(size.astype(jnp.float32)) + 2).astype(jnp.uint32)
+    size, side = (
+        size.astype(jnp.uint32),
+        (jnp.sqrt(size.astype(jnp.float32)) + 2).astype(jnp.uint32),
+    )
     salts = jax.random.bits(key, (ROUNDS,), jnp.uint32)
 
     def mix(x: Array) -> Array:

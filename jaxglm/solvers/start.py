@@ -37,10 +37,19 @@ def null_model(likelihood: Likelihood, survey: Sums, width: int, intercept: bool
             shift = jnp.where(jnp.isfinite(exposure), exposure, shift)
         z -= shift
     flat: Array = likelihood.flat_direction(z.dtype) if likelihood.shape else jnp.zeros(1, z.dtype)
-    coef = jnp.pad(z.ravel() if intercept else jnp.zeros(z.size, z.dtype), (0, (width - 1) * z.size))
+    coef = jnp.pad(
+        z.ravel() if intercept else jnp.zeros(z.size, z.dtype), (0, (width - 1) * z.size)
+    )
     certain = intercept and not likelihood.shape and family.parts.natural is not None
     return Null(
-        survey["weight"], coef, level, stiffness, unit, intercept * likelihood.bend(level), on_edge & certain, flat
+        survey["weight"],
+        coef,
+        level,
+        stiffness,
+        unit,
+        intercept * likelihood.bend(level),
+        on_edge & certain,
+        flat,
     )
 
 

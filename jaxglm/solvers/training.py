@@ -96,7 +96,11 @@ class Trainer:
 
     def coef(self, params: Params) -> Array:
         slopes = params["slopes"][0] - params["slopes"][1] if self._split else params["slopes"]
-        stacked = jnp.concatenate([params["intercept"][None], slopes]) if self.recipe.intercept else slopes
+        stacked = (
+            jnp.concatenate([params["intercept"][None], slopes])
+            if self.recipe.intercept
+            else slopes
+        )
         return self.setup.basis.to_user(self._rows(stacked)).ravel()
 
     def _project(self, params: Params) -> Params:
@@ -107,28 +111,49 @@ class Trainer:
         if self._split:
             parts = zip(slopes, (lower, -upper), (upper, -lower), strict=True)
             return params | {
-                "slopes": jnp.stack([jnp.clip(s, jnp.maximum(a, 0), jnp.maximum(b, 0)) for s, a, b in parts])
+                "slopes": jnp.stack(
+                    [jnp.clip(s, jnp.maximum(a, 0), jnp.maximum(b, 0)) for s, a, b in parts]
+                )
             }
         return params | {"slopes": jnp.clip(slopes, lower, upper)}
 
     def init(self, start: Array, epochs: int) -> State:
-        coef = self.setup.basis.from_user(self._rows(jnp.where(jnp.isnan(start[0]), self.setup.null.coef, start)))
+        coef = self.setup.basis.from_user(
+            self._rows(jnp.where(jnp.isnan(start[0]), self.setup.null.coef, start))
+        )
         slopes = coef[self.recipe.intercept :].reshape(-1, *self.recipe.shape)
         intercept = coef[0].reshape(self.recipe.shape) * self.recipe.intercept
         params = self._project(
-            {"intercept": intercept, "slopes": jnp.stack([slopes, -slopes]) if self._split else slopes}
+            {
+                "intercept": intercept,
+                "slopes": jnp.stack([slopes, -slopes]) if self._split else slopes,
+            }
         )
         zero, count = jnp.zeros((), start.dtype), jnp.int32(0)
         sums = {"weight": zero, "loss": zero, "spread": zero, "gradient": jnp.zeros_like(start)}
         history, running = jnp.full((2, epochs), jnp.nan, start.dtype), count + Status.RUNNING.code
-        return State(params, self.optimizer.init(params), params, zero + jnp.inf, count, sums, running, count, history)
+        return State(
+            params,
+            self.optimizer.init(params),
+            params,
+            zero + jnp.inf,
+            count,
+            sums,
+            running,
+            count,
+            history,
+        )
 
     def _objective(self, params: Params, sums: passes.Sums, weight: Array) -> Array:
         """The objective where `sums` were taken, with the derivative that they imply."""
         coef, penalty = self.coef(params), self.setup.penalty
         value = (sums["loss"] + sums["gradient"] @ (coef - lax.stop_gradient(coef))) / weight
         value += penalty._replace(lasso=None).value(coef)
-        return value + (self._slopes(penalty.lasso, -1) * params["slopes"]).sum() if self._split else value
+        return (
+            value + (self._slopes(penalty.lasso, -1) * params["slopes"]).sum()
+            if self._split
+            else value
+        )
 
     def _spare_intercept(self, params: Params) -> Array:
         """Whether the optimizer decays weights: it would move ones that have no gradient."""
@@ -137,7 +162,9 @@ class Trainer:
         ones, zeros = optax.tree.ones_like(params), optax.tree.zeros_like(params)
         state, moved = self.optimizer.init(ones), jnp.array(False)
         for _ in range(2):  # a schedule may start at zero
-            updates, state = self.optimizer.update(zeros, state, ones, value=jnp.ones(()), grad=zeros)
+            updates, state = self.optimizer.update(
+                zeros, state, ones, value=jnp.ones(()), grad=zeros
+            )
             moved |= jnp.any(updates["intercept"] != 0)
         return moved
 
@@ -146,9 +173,13 @@ class Trainer:
     ) -> tuple[State, Params]:
         value, gradient = jax.value_and_grad(self._objective)(state.params, sums, weight)
         shown = state.params | {"intercept": jnp.where(spare, 0, state.params["intercept"])}
-        updates, inner = self.optimizer.update(gradient, state.inner, shown, value=value, grad=gradient, **search)
+        updates, inner = self.optimizer.update(
+            gradient, state.inner, shown, value=value, grad=gradient, **search
+        )
         inner = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), inner, state.inner)
-        return state._replace(params=self._project(optax.apply_updates(state.params, updates)), inner=inner), gradient
+        return state._replace(
+            params=self._project(optax.apply_updates(state.params, updates)), inner=inner
+        ), gradient
 
     def run(
         self,
@@ -171,20 +202,39 @@ class Trainer:
         def minibatch(key: Array, number: Array, state: State) -> State:
             assert size is not None
             positions, held = number * size + jnp.arange(size), train.rows.span[1]
-            rows = shuffled(jnp.minimum(positions, window.rows - 1), window.rows, key).astype(origin.dtype) - origin
+            rows = (
+                shuffled(jnp.minimum(positions, window.rows - 1), window.rows, key).astype(
+                    origin.dtype
+                )
+                - origin
+            )
             counts = (positions < window.rows) & (rows >= 0) & (rows < held)
             if (most := self.recipe.device_rows) is not None:
-                rows, counts = rows[jnp.nonzero(counts, size=most)[0]], jnp.arange(most) < counts.sum()
+                rows, counts = (
+                    rows[jnp.nonzero(counts, size=most)[0]],
+                    jnp.arange(most) < counts.sum(),
+                )
             batch = train.batch(jnp.where(counts, rows, 0), counts)
-            sums = meet(passes.join(train, passes.batch_sums(train, batch, train.split(self.coef(state.params)))))
+            sums = meet(
+                passes.join(
+                    train, passes.batch_sums(train, batch, train.split(self.coef(state.params)))
+                )
+            )
             # Dividing by the expected weight, not the batch's own, keeps the gradient unbiased.
-            return tally(self._step(state, sums, self.setup.null.weight * size / window.all_rows, spare)[0], sums)
+            return tally(
+                self._step(state, sums, self.setup.null.weight * size / window.all_rows, spare)[0],
+                sums,
+            )
 
         def close(epoch: Array, state: State) -> State:
             sums, before, settled = state.sums, state.params, jnp.array(False)
             value = self._objective(before, sums, sums["weight"])
             if size is None:
-                search = {"value_fn": lambda params: self._objective(params, full_pass(train, params), sums["weight"])}
+                search = {
+                    "value_fn": lambda params: self._objective(
+                        params, full_pass(train, params), sums["weight"]
+                    )
+                }
                 state, gradient = self._step(state, sums, sums["weight"], spare, **search)
                 settled = self._settled(before, gradient, sums)
                 state = state._replace(params=optax.tree.where(settled, before, state.params))
@@ -196,8 +246,12 @@ class Trainer:
             if size is None:
                 state = tally(state, full_pass(train, state.params))
             else:
-                key = jax.random.fold_in(jax.random.fold_in(jax.random.key(window.seed), epoch), window.number)
-                state = lax.fori_loop(0, -(-window.rows // size), lambda k, state: minibatch(key, k, state), state)
+                key = jax.random.fold_in(
+                    jax.random.fold_in(jax.random.key(window.seed), epoch), window.number
+                )
+                state = lax.fori_loop(
+                    0, -(-window.rows // size), lambda k, state: minibatch(key, k, state), state
+                )
             return lax.cond(window.closes, lambda: close(epoch, state), lambda: state)
 
         def epoch(number: Array, state: State) -> State:
@@ -215,7 +269,9 @@ class Trainer:
         length = optax.tree.norm(optax.tree.sub(moved, params), squared=True)
         return length * stiffness**2 <= self.setup.tol**2 * sums["spread"] / sums["weight"]
 
-    def _review(self, state: State, epoch: Array, value: Array, score: Array | None, settled: Array) -> State:
+    def _review(
+        self, state: State, epoch: Array, value: Array, score: Array | None, settled: Array
+    ) -> State:
         finite = jnp.isfinite(value + optax.tree.norm(state.params))
         better = finite if score is None else finite & (score < state.best_score)
         waited = jnp.where(better, 0, state.waited + 1)
@@ -226,10 +282,16 @@ class Trainer:
         }
         return state._replace(
             best=optax.tree.where(better, state.params, state.best),
-            best_score=state.best_score if score is None else jnp.where(better, score, state.best_score),
+            best_score=state.best_score
+            if score is None
+            else jnp.where(better, score, state.best_score),
             waited=waited,
             sums=optax.tree.zeros_like(state.sums),
-            status=jnp.select(list(endings.values()), [jnp.int32(s.code) for s in endings], state.status),
+            status=jnp.select(
+                list(endings.values()), [jnp.int32(s.code) for s in endings], state.status
+            ),
             n_iter=state.n_iter + 1,
-            history=state.history.at[:, epoch].set(jnp.stack([value, jnp.nan * value if score is None else score])),
+            history=state.history.at[:, epoch].set(
+                jnp.stack([value, jnp.nan * value if score is None else score])
+            ),
         )

@@ -21,7 +21,9 @@ def prefetch(iterator: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
         except BaseException as error:
             ready.put((None, error))
 
-    worker = threading.Thread(target=work, args=(iter(iterator),), name="jaxglm-prefetch", daemon=True)
+    worker = threading.Thread(
+        target=work, args=(iter(iterator),), name="jaxglm-prefetch", daemon=True
+    )
     worker.start()
     try:
         while True:

@@ -14,8 +14,12 @@ MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NUL
 # Each decimal mark, with the thousands marks that go with it.
 _GROUPING = {".": ",'’ \u00a0\u202f", ",": ".'’ \u00a0\u202f"}
 _SIGNS = r"(?:[-+−()%‰'\p{Sc}\pZ]|USD|EUR|GBP|CHF|R\$|kr)*"
-_AMOUNT = rf"{_SIGNS}[.,]?\pN+(?:,\d\d)*(?:[.,'’\pZ]\d{{3}})*(?:[.,．]\pN*)?(?:[eE][-+]?\d+)?{_SIGNS}"
-_MEASURE = r"[-+<>~]?\d+[.,]\d+\pZ?[\pL°/²³]{0,5}"  # 2.5 kg; a whole number with a unit is often a label
+_AMOUNT = (
+    rf"{_SIGNS}[.,]?\pN+(?:,\d\d)*(?:[.,'’\pZ]\d{{3}})*(?:[.,．]\pN*)?(?:[eE][-+]?\d+)?{_SIGNS}"
+)
+_MEASURE = (
+    r"[-+<>~]?\d+[.,]\d+\pZ?[\pL°/²³]{0,5}"  # 2.5 kg; a whole number with a unit is often a label
+)
 _PLACEHOLDER = r"#[A-Z/0]+[!?]|[^\pL\pN]+"  # a spreadsheet's error, or a dash or dot for "no value"
 
 
@@ -44,7 +48,11 @@ class Options:
     @property
     def marks(self) -> list[str]:
         """The decimal marks that these options allow."""
-        return [m for m, groups in _GROUPING.items() if self.decimal in (None, m) and self.thousands in (None, *groups)]
+        return [
+            m
+            for m, groups in _GROUPING.items()
+            if self.decimal in (None, m) and self.thousands in (None, *groups)
+        ]
 
 
 def literal(text: str) -> str:
@@ -71,7 +79,9 @@ def value(cell: str, kind: Kind, column: Column, options: Options) -> str:
     careful = _converted(cleaned(cell, options), kind, column.mark)
     if kind == "text" or column.mark or column.has_missing:
         return careful
-    return f"coalesce({_converted(cell, kind, None)}, {careful})"  # cleaning costs as much as parsing
+    return (
+        f"coalesce({_converted(cell, kind, None)}, {careful})"  # cleaning costs as much as parsing
+    )
 
 
 def _whole(number: str) -> str:
@@ -107,7 +117,9 @@ def tally(cell: str, number: str) -> str:
     }}"""
 
 
-def judge(counts: dict[str, Any], ask: Callable[[str], Any], options: Options, decimal_commas: bool) -> Column:
+def judge(
+    counts: dict[str, Any], ask: Callable[[str], Any], options: Options, decimal_commas: bool
+) -> Column:
     """Decide a column's kind from its `tally`.
 
     `ask` evaluates an aggregate over the column's cells `v` and their row numbers `n`; it costs a pass, so clean
@@ -133,11 +145,20 @@ def judge(counts: dict[str, Any], ask: Callable[[str], Any], options: Options, d
         return Column("text", has_missing, fault=fault)
 
     values = {mark: _converted("v", "float", mark) for mark in options.marks}
-    readings = ", ".join(f"(count(v) FILTER ({_fits('v', m)}), {_whole(values[m])})" for m in options.marks)
+    readings = ", ".join(
+        f"(count(v) FILTER ({_fits('v', m)}), {_whole(values[m])})" for m in options.marks
+    )
     found, marked = ask(f"([{readings}], bool_or(regexp_matches(v, '[.,]')))")
-    fitting = [(m, whole) for m, (count, whole) in zip(options.marks, found, strict=True) if count == filled]
+    fitting = [
+        (m, whole)
+        for m, (count, whole) in zip(options.marks, found, strict=True)
+        if count == filled
+    ]
     if len(fitting) > 1 and marked:
-        return faulty("regexp_matches(v, '[.,]')", "where the mark is ambiguous. Pass decimal='.' or decimal=','.")
+        return faulty(
+            "regexp_matches(v, '[.,]')",
+            "where the mark is ambiguous. Pass decimal='.' or decimal=','.",
+        )
     if fitting:
         mark, whole = fitting[0]
         return Column("integer" if whole else "float", has_missing, mark)

@@ -64,7 +64,11 @@ class DelimitedFile:
         table = f"SELECT j, {cells.cleaned('cell', self._options)} AS v FROM ({table})"
         table = f"SELECT j, v, {cells.plain('v', self._options)} AS x FROM ({table})"
         with _connect() as connection:
-            counts = dict(connection.execute(f"SELECT j, {cells.tally('v', 'x')} FROM ({table}) GROUP BY j").fetchall())
+            counts = dict(
+                connection.execute(
+                    f"SELECT j, {cells.tally('v', 'x')} FROM ({table}) GROUP BY j"
+                ).fetchall()
+            )
             self._check_rejects(connection)
         for j, name in enumerate(names):
             count = counts.get(j, {"rows": 0, "filled": 0})
@@ -76,11 +80,18 @@ class DelimitedFile:
     def rows(self, part: int) -> int:
         return self._rows
 
-    def read(self, part: int, kinds: dict[str, Kind], rows: int, shared: bool) -> Iterator[pa.Table]:
+    def read(
+        self, part: int, kinds: dict[str, Kind], rows: int, shared: bool
+    ) -> Iterator[pa.Table]:
         """The surveyed columns as these kinds, `rows` at a time. `shared`: other files are being read too."""
-        values = ", ".join(cells.value(self._key(n), kind, self.columns[n], self._options) for n, kind in kinds.items())
+        values = ", ".join(
+            cells.value(self._key(n), kind, self.columns[n], self._options)
+            for n, kind in kinds.items()
+        )
         with _connect(1 if shared else _MAX_THREADS) as connection:
-            for batch in connection.sql(f"SELECT {values} FROM {self._source()}").to_arrow_reader(rows):
+            for batch in connection.sql(f"SELECT {values} FROM {self._source()}").to_arrow_reader(
+                rows
+            ):
                 yield pa.Table.from_arrays(batch.columns, names=list(kinds))
 
     def _key(self, name: str) -> str:
@@ -96,7 +107,9 @@ class DelimitedFile:
         keys = [f"c{i}" for i in range(header.width)]
         filled = " OR ".join(f"trim({key}) <> ''" for key in keys)
         if len(keys) == 1:
-            filled += " OR c0 = ''"  # a lone "" is how pandas writes a missing value in the only column
+            filled += (
+                " OR c0 = ''"  # a lone "" is how pandas writes a missing value in the only column
+            )
         return f"""
             read_csv(
                 {literal(glob.escape(str(self._path)))}, auto_detect = false, header = false, skip = {header.skip},

@@ -28,12 +28,17 @@ def find_header(lines: list[str], separator: str | None, skip: int | None) -> He
     index = _header_index(rows) if skip is None else filled[0]
     used = max(map(_reach, rows[index:]))  # separators at the end of every line make no column
     names = [name or f"Unnamed: {i}" for i, name in enumerate(rows[index][:used])]
-    decimal_commas = any(_DECIMAL_COMMA.fullmatch(cell) for row in rows[index + 1 :] for cell in row)
+    decimal_commas = any(
+        _DECIMAL_COMMA.fullmatch(cell) for row in rows[index + 1 :] for cell in row
+    )
     return Header(separator, index + 1, len(rows[index]), names, decimal_commas)
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:
-    return [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)]
+    return [
+        [cell.strip() for cell in row]
+        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    ]
 
 
 def _width(rows: list[list[str]]) -> int:

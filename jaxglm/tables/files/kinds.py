@@ -15,4 +15,6 @@ class Column:
     has_missing: bool
     mark: str | None = None  # the decimal mark, where numbers need more than a plain cast
     levels: tuple[str, ...] | None = None  # the categories that the file declares, in its order
-    fault: Callable[[], str] | None = None  # for text that looks meant as numbers: finds and words the cause
+    fault: Callable[[], str] | None = (
+        None  # for text that looks meant as numbers: finds and words the cause
+    )

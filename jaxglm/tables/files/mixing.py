@@ -22,7 +22,10 @@ def recut(tables: Iterator[pa.Table], sizes: Iterable[int]) -> Iterator[pa.Table
 
 
 def interleave(
-    streams: Sequence[Iterator[pa.Table]], totals: Sequence[int], rows: int, rng: np.random.Generator
+    streams: Sequence[Iterator[pa.Table]],
+    totals: Sequence[int],
+    rows: int,
+    rng: np.random.Generator,
 ) -> Iterator[pa.Table]:
     """Shuffled tables of about `rows` rows, to which each stream gives in proportion to its total.
 
@@ -30,7 +33,10 @@ def interleave(
     """
     rounds = -(-sum(totals) // rows)
     shares = np.diff(np.outer(totals, np.arange(rounds + 1)) // rounds)
-    cut = [recut(stream, share[share > 0].tolist()) for stream, share in zip(streams, shares, strict=True)]
+    cut = [
+        recut(stream, share[share > 0].tolist())
+        for stream, share in zip(streams, shares, strict=True)
+    ]
     for taken in shares.T:
         if pieces := [next(stream) for stream, share in zip(cut, taken, strict=True) if share]:
             yield pa.concat_tables(pieces).take(rng.permutation(taken.sum()))

@@ -13,7 +13,9 @@ def _kind(name: str, declared: pa.DataType) -> Kind:
     if pa.types.is_dictionary(declared):
         return _kind(name, declared.value_type)
     if pa.types.is_nested(declared):
-        raise ValueError(f"column {name!r} holds {declared}, not one value per row. Leave it out, or flatten it.")
+        raise ValueError(
+            f"column {name!r} holds {declared}, not one value per row. Leave it out, or flatten it."
+        )
     if pa.types.is_null(declared):
         return "empty"
     if pa.types.is_boolean(declared):
@@ -35,25 +37,37 @@ class ParquetFile:
         self.columns: dict[str, Column] = {}
 
     def survey(self, names: Sequence[str]) -> None:
-        leaves = {self._metadata.schema.column(i).path: i for i in range(self._metadata.num_columns)}
+        leaves = {
+            self._metadata.schema.column(i).path: i for i in range(self._metadata.num_columns)
+        }
         for name in names:
             declared = self._schema.field(name).type
             kind = _kind(name, declared)
             has_missing = self._may_have_nulls(leaves[name])
-            levels = self._levels(name) if kind == "text" and pa.types.is_dictionary(declared) else None
+            levels = (
+                self._levels(name) if kind == "text" and pa.types.is_dictionary(declared) else None
+            )
             self.columns[name] = Column(kind, has_missing, levels=levels)
 
     def rows(self, part: int) -> int:
         return self._metadata.row_group(part).num_rows
 
-    def read(self, part: int, kinds: dict[str, Kind], rows: int, shared: bool) -> Iterator[pa.Table]:
+    def read(
+        self, part: int, kinds: dict[str, Kind], rows: int, shared: bool
+    ) -> Iterator[pa.Table]:
         # A small buffer in place of whole column chunks keeps memory flat however long the row group is.
-        with pq.ParquetFile(self._path, metadata=self._metadata, buffer_size=1 << 16, pre_buffer=False) as file:
+        with pq.ParquetFile(
+            self._path, metadata=self._metadata, buffer_size=1 << 16, pre_buffer=False
+        ) as file:
             for batch in file.iter_batches(rows, row_groups=[part], columns=list(kinds)):
                 yield pa.Table.from_batches([batch])
 
     def _may_have_nulls(self, leaf: int) -> bool:
-        statistics = (self._metadata.row_group(p).column(leaf).statistics for p in range(self.parts) if self.rows(p))
+        statistics = (
+            self._metadata.row_group(p).column(leaf).statistics
+            for p in range(self.parts)
+            if self.rows(p)
+        )
         return any(s is None or not s.has_null_count or s.null_count for s in statistics)
 
     def _levels(self, name: str) -> tuple[str, ...]:
@@ -61,5 +75,7 @@ class ParquetFile:
         levels: dict[str, None] = {}
         for part in range(self.parts):
             for table in self.read(part, {name: "text"}, 1 << 20, shared=False):
-                levels.update(dict.fromkeys(table[name].chunk(0).dictionary.cast(pa.string()).to_pylist()))
+                levels.update(
+                    dict.fromkeys(table[name].chunk(0).dictionary.cast(pa.string()).to_pylist())
+                )
         return tuple(levels)

@@ -7,14 +7,21 @@ from pathlib import Path
 
 PARQUET = (".parquet", ".pq")
 FORMATS = (".csv", ".tsv", *PARQUET)
-CODECS = {".gz": "gzip", ".zst": "zstd", ".bz2": "bz2", ".lz4": "lz4"}  # Arrow's; .xz is read by Python's own
+CODECS = {
+    ".gz": "gzip",
+    ".zst": "zstd",
+    ".bz2": "bz2",
+    ".lz4": "lz4",
+}  # Arrow's; .xz is read by Python's own
 
 PathLike = str | os.PathLike[str]
 
 
 def extension(path: Path) -> str:
     """The suffix that names the format, below any compression."""
-    return (path.with_suffix("") if path.suffix.lower() in (*CODECS, ".xz") else path).suffix.lower()
+    return (
+        path.with_suffix("") if path.suffix.lower() in (*CODECS, ".xz") else path
+    ).suffix.lower()
 
 
 def expand(source: PathLike) -> list[Path]:
@@ -23,12 +30,16 @@ def expand(source: PathLike) -> list[Path]:
     if re.match(r"\w[\w+.-]+://", name):
         raise ValueError(f"Cannot read '{name}': only local files can be read. Download it first.")
     found = []
-    for path in map(Path, [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))):
+    for path in map(
+        Path, [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+    ):
         found += _tables_in(path) if path.is_dir() else [path]
     if not found:
         raise ValueError(f"No CSV, TSV or Parquet file matches '{name}' (from '{Path.cwd()}').")
     if odd := [path for path in found if not path.is_file()]:
-        raise ValueError(f"Cannot read '{odd[0]}': it is not a regular file. Save the data to one first.")
+        raise ValueError(
+            f"Cannot read '{odd[0]}': it is not a regular file. Save the data to one first."
+        )
     return list(dict.fromkeys(found))
 
 

@@ -28,7 +28,11 @@ _HEAD_LINES = 200
 
 def _decompressed(path: Path) -> IO[bytes]:
     suffix = path.suffix.lower()
-    return lzma.open(path) if suffix == ".xz" else pa.input_stream(path, compression=CODECS.get(suffix))
+    return (
+        lzma.open(path)
+        if suffix == ".xz"
+        else pa.input_stream(path, compression=CODECS.get(suffix))
+    )
 
 
 def _stamp(path: Path) -> tuple[int, int]:
@@ -43,13 +47,19 @@ class TableFile:
         self.path, self.stamp, self._options = path, _stamp(path), options
         with self._reading():
             self._reader = self._open()
-        self.names, self.columns, self.parts = self._reader.names, self._reader.columns, self._reader.parts
+        self.names, self.columns, self.parts = (
+            self._reader.names,
+            self._reader.columns,
+            self._reader.parts,
+        )
 
     def survey(self, names: Sequence[str]) -> None:
         """Make sure that `columns` describes these columns."""
         with self._reading():
             if repeated := [name for name in names if self.names.count(name) > 1]:
-                raise ValueError(f"more than one column is named {listing(repeated)}. Rename all but one.")
+                raise ValueError(
+                    f"more than one column is named {listing(repeated)}. Rename all but one."
+                )
             if new := [name for name in names if name not in self.columns]:
                 self._reader.survey(new)
 
@@ -57,7 +67,9 @@ class TableFile:
         """The number of rows in one of the parts that can be read independently. Known after any survey."""
         return self._reader.rows(part)
 
-    def read(self, part: int, kinds: dict[str, Kind], rows: int, shared: bool = False) -> Iterator[pa.Table]:
+    def read(
+        self, part: int, kinds: dict[str, Kind], rows: int, shared: bool = False
+    ) -> Iterator[pa.Table]:
         """One part's surveyed columns as these kinds, at most `rows` at a time."""
         schema = pa.schema({name: _ARROW.get(kind, pa.float64()) for name, kind in kinds.items()})
         with self._reading():
@@ -71,7 +83,9 @@ class TableFile:
 
     def check_unchanged(self) -> None:
         if not self.path.exists() or _stamp(self.path) != self.stamp:
-            raise ValueError(f"'{self.path}' changed after it was opened. Let its writer finish, then scan it again.")
+            raise ValueError(
+                f"'{self.path}' changed after it was opened. Let its writer finish, then scan it again."
+            )
 
     @contextmanager
     def _reading(self) -> Iterator[None]:
@@ -83,7 +97,15 @@ class TableFile:
                 f"Cannot read '{self.path}': it is not {self._options.encoding or 'UTF-8'} text. Name its encoding, "
                 "such as encoding='cp1252' or encoding='utf-16', or save it as UTF-8 CSV or as Parquet."
             ) from None
-        except (ValueError, OSError, EOFError, csv.Error, lzma.LZMAError, duckdb.Error, pa.ArrowException) as error:
+        except (
+            ValueError,
+            OSError,
+            EOFError,
+            csv.Error,
+            lzma.LZMAError,
+            duckdb.Error,
+            pa.ArrowException,
+        ) as error:
             self.check_unchanged()
             cause = str(error).partition("\n")[0]
             raise ValueError(f"Cannot read '{self.path}': {cause}") from error
@@ -95,7 +117,9 @@ class TableFile:
         if not magic:
             raise ValueError("it is empty.")
         if magic in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise ValueError("it is a workbook or a zip archive. Save or extract the table as CSV or Parquet.")
+            raise ValueError(
+                "it is a workbook or a zip archive. Save or extract the table as CSV or Parquet."
+            )
         suffix = self.path.suffix.lower()
         if suffix in PARQUET or (magic == b"PAR1" and suffix not in FORMATS):
             return ParquetFile(self.path)
@@ -109,14 +133,24 @@ class TableFile:
         wrapped_first_cell = bool(head) and head[0].count('"') == 1 and head[0].startswith('"')
         # DuckDB needs UTF-8 with one kind of line end, plain or in gzip: it reads a truncated .zst without a word.
         # It also misses a quote that follows a byte-order mark, and would take the rest of that cell for a row.
-        if self._options.encoding or mixed_line_ends or wrapped_first_cell or suffix in (".zst", ".bz2", ".lz4", ".xz"):
-            with self._text() as text, open(copy := self._scratch(), "w", encoding="utf-8") as plain:
+        if (
+            self._options.encoding
+            or mixed_line_ends
+            or wrapped_first_cell
+            or suffix in (".zst", ".bz2", ".lz4", ".xz")
+        ):
+            with (
+                self._text() as text,
+                open(copy := self._scratch(), "w", encoding="utf-8") as plain,
+            ):
                 shutil.copyfileobj(text, plain, 1 << 20)
             return DelimitedFile(copy, head, self._options)
         return DelimitedFile(self.path, head, self._options)
 
     def _text(self) -> io.TextIOWrapper:
-        return io.TextIOWrapper(_decompressed(self.path), encoding=self._options.encoding or "utf-8-sig")
+        return io.TextIOWrapper(
+            _decompressed(self.path), encoding=self._options.encoding or "utf-8-sig"
+        )
 
     def _scratch(self) -> Path:
         """A temporary path that lasts as long as this object."""

@@ -48,9 +48,13 @@ def scan(
     try:
         codec = codecs.lookup(encoding or "utf-8").name
     except LookupError:
-        raise ValueError(f"Unknown encoding {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'.") from None
+        raise ValueError(
+            f"Unknown encoding {encoding!r}. Try 'utf-8', 'cp1252' or 'utf-16'."
+        ) from None
     encoding = None if codec.startswith("utf-8") else codec
-    options = Options(decimal, thousands, encoding, separator, skip, tuple(map(str, _listed(missing))))
+    options = Options(
+        decimal, thousands, encoding, separator, skip, tuple(map(str, _listed(missing)))
+    )
     paths = [path.absolute() for one in _listed(source) for path in expand(one)]
     if not paths:
         raise ValueError("scan needs at least one file.")
@@ -81,7 +85,10 @@ class Scan:
     def fingerprint(self) -> dict[str, Any]:
         """Plain values that differ if a file or an option does."""
         options = dataclasses.asdict(self._options) | {"missing": list(self._options.missing)}
-        return {"files": [[str(table.path), *table.stamp] for table in self._tables], "options": options}
+        return {
+            "files": [[str(table.path), *table.stamp] for table in self._tables],
+            "options": options,
+        }
 
     def count(self) -> int:
         """The number of rows. It is free once any batches have been asked for."""
@@ -107,10 +114,16 @@ class Scan:
         if rows is not None and rows < 1:
             raise ValueError(f"rows must be at least 1, not {rows}.")
         plan = self._plan(columns, text, verbatim)
-        return _frames(recut(self._stream(plan, seed), itertools.repeat(rows or _default_rows(plan))), plan)
+        return _frames(
+            recut(self._stream(plan, seed), itertools.repeat(rows or _default_rows(plan))), plan
+        )
 
     def read(
-        self, columns: Iterable[str] | None = None, *, text: Iterable[str] = (), verbatim: Iterable[str] = ()
+        self,
+        columns: Iterable[str] | None = None,
+        *,
+        text: Iterable[str] = (),
+        verbatim: Iterable[str] = (),
     ) -> pd.DataFrame:
         """All rows in one frame, with the dtypes that `batches` gives."""
         return next(self.batches(columns, rows=2**62, text=text, verbatim=verbatim))
@@ -118,7 +131,9 @@ class Scan:
     def _parts(self) -> list[tuple[TableFile, int]]:
         return [(table, part) for table in self._tables for part in range(table.parts)]
 
-    def _plan(self, columns: Iterable[str] | None, text: Iterable[str], verbatim: Iterable[str]) -> dict[str, Column]:
+    def _plan(
+        self, columns: Iterable[str] | None, text: Iterable[str], verbatim: Iterable[str]
+    ) -> dict[str, Column]:
         names = list(dict.fromkeys(self.columns if columns is None else _listed(columns)))
         if not names:
             raise ValueError("Choose at least one column to read.")
@@ -130,7 +145,10 @@ class Scan:
         if not self.count():
             raise ValueError(f"There are no rows of data in {listing(self.files)}.")
         text, verbatim = set(_listed(text)), set(_listed(verbatim))
-        return {name: Column("text", True) if name in verbatim else self._agree(name, name in text) for name in names}
+        return {
+            name: Column("text", True) if name in verbatim else self._agree(name, name in text)
+            for name in names
+        }
 
     def _agree(self, name: str, may_be_text: bool) -> Column:
         """The one way to read a column in every file."""
@@ -145,18 +163,32 @@ class Scan:
             holders.pop("integer", None)
         if len(holders) > 1 and not may_be_text:
             kinds = " but ".join(f"{kind} in '{path}'" for kind, path in holders.items())
-            raise ValueError(f"Column {name!r} is {kinds}. Make the files agree, or write it in C(...).")
+            raise ValueError(
+                f"Column {name!r} is {kinds}. Make the files agree, or write it in C(...)."
+            )
         kind: Kind = "text" if len(holders) > 1 else next(iter(holders), "float")
         declared = [column.levels for column in found if column.levels is not None]
-        levels = tuple(dict.fromkeys(itertools.chain(*declared))) if len(declared) == len(found) else None
+        levels = (
+            tuple(dict.fromkeys(itertools.chain(*declared)))
+            if len(declared) == len(found)
+            else None
+        )
         return Column(kind, any(column.has_missing for column in found), levels=levels)
 
-    def _stream(self, plan: dict[str, Column], seed: int | Sequence[int] | None) -> Iterator[pa.Table]:
-        kinds, rows, parts = {name: column.kind for name, column in plan.items()}, _default_rows(plan), self._parts()
+    def _stream(
+        self, plan: dict[str, Column], seed: int | Sequence[int] | None
+    ) -> Iterator[pa.Table]:
+        kinds, rows, parts = (
+            {name: column.kind for name, column in plan.items()},
+            _default_rows(plan),
+            self._parts(),
+        )
 
         def lane(parts: list[tuple[TableFile, int]], shared: bool) -> Iterator[pa.Table]:
             for table, part in parts:
-                yield from table.read(part, kinds, max(rows // _LANES, 1) if shared else rows, shared)
+                yield from table.read(
+                    part, kinds, max(rows // _LANES, 1) if shared else rows, shared
+                )
 
         if seed is None:
             yield from lane(parts, shared=False)
@@ -165,20 +197,26 @@ class Scan:
             parts = [parts[i] for i in rng.permutation(len(parts))]
             dealt = [parts[i::_LANES] for i in range(min(_LANES, len(parts)))]
             totals = [sum(table.rows(part) for table, part in hand) for hand in dealt]
-            yield from interleave([lane(hand, shared=len(dealt) > 1) for hand in dealt], totals, rows, rng)
+            yield from interleave(
+                [lane(hand, shared=len(dealt) > 1) for hand in dealt], totals, rows, rng
+            )
         for table in self._tables:
             table.check_unchanged()
 
 
 def _default_rows(plan: dict[str, Column]) -> int:
-    return max(_BATCH_BYTES // sum(32 if column.kind == "text" else 8 for column in plan.values()), 1)
+    return max(
+        _BATCH_BYTES // sum(32 if column.kind == "text" else 8 for column in plan.values()), 1
+    )
 
 
 def _frames(tables: Iterator[pa.Table], plan: dict[str, Column]) -> Iterator[pd.DataFrame]:
     start = 0
     for table in tables:
         index = pd.RangeIndex(start, start := start + len(table))
-        yield pd.DataFrame({name: _values(table[name], column) for name, column in plan.items()}, index, copy=False)
+        yield pd.DataFrame(
+            {name: _values(table[name], column) for name, column in plan.items()}, index, copy=False
+        )
 
 
 def _values(values: pa.ChunkedArray, column: Column) -> Any:
@@ -189,5 +227,7 @@ def _values(values: pa.ChunkedArray, column: Column) -> Any:
     if column.kind == "text":
         return values.to_pandas().array
     if column.has_missing and column.kind != "float":
-        return values.to_pandas(types_mapper={pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}.get).array
+        return values.to_pandas(
+            types_mapper={pa.int64(): pd.Int64Dtype(), pa.bool_(): pd.BooleanDtype()}.get
+        ).array
     return np.require(values.to_numpy(), requirements="W")

@@ -25,8 +25,13 @@ def write_table(frames: pd.DataFrame | Iterable[pd.DataFrame], path: PathLike) -
     """
     form, suffix = extension(Path(path)), Path(path).suffix.lower()
     if form not in FORMATS or suffix not in (form, *CODECS):
-        raise ValueError(f"Cannot write '{path}': end its name in .csv, .tsv or .parquet, optionally with .gz.")
-    with atomic_path(path) as temporary, pa.output_stream(temporary, compression=CODECS.get(suffix)) as sink:
+        raise ValueError(
+            f"Cannot write '{path}': end its name in .csv, .tsv or .parquet, optionally with .gz."
+        )
+    with (
+        atomic_path(path) as temporary,
+        pa.output_stream(temporary, compression=CODECS.get(suffix)) as sink,
+    ):
         tables = _tables([frames] if isinstance(frames, pd.DataFrame) else frames)
         first = next(tables, None)
         if first is None:
@@ -50,7 +55,9 @@ def _tables(frames: Iterable[pd.DataFrame]) -> Iterator[pa.Table]:
         table = pa.Table.from_pandas(frame.rename(columns=str), preserve_index=False)
         names = names or table.column_names
         if table.column_names != names:
-            raise ValueError(f"Cannot write columns {listing(table.column_names)} below {listing(names)}.")
+            raise ValueError(
+                f"Cannot write columns {listing(table.column_names)} below {listing(names)}."
+            )
         yield table
 
 
@@ -58,7 +65,9 @@ def _lines(columns: list[pa.Array], separator: str) -> pa.Buffer:
     """Delimited text for these columns. Arrow's own writer would leave a row of missing values blank."""
     lines = pc.binary_join_element_wise(*map(_spelled, columns), separator)
     lines = pc.binary_join_element_wise(lines, "", "\n")
-    return pc.binary_join(pa.ListArray.from_arrays(np.array([0, len(lines)], np.int32), lines), "")[0].as_buffer()
+    return pc.binary_join(pa.ListArray.from_arrays(np.array([0, len(lines)], np.int32), lines), "")[
+        0
+    ].as_buffer()
 
 
 def _spelled(column: pa.Array) -> pa.Array:
@@ -67,6 +76,8 @@ def _spelled(column: pa.Array) -> pa.Array:
     text = column.cast(pa.string())
     if not (pa.types.is_primitive(column.type) or pa.types.is_decimal(column.type)):
         text = pc.replace_substring_regex(text, r"^(\s*[-=+@])", r"'\1")
-        text = pc.replace_substring_regex(pc.replace_substring(text, '"', '""'), r'(?s)^(.*[",;|\t\r\n].*)$', r'"\1"')
+        text = pc.replace_substring_regex(
+            pc.replace_substring(text, '"', '""'), r'(?s)^(.*[",;|\t\r\n].*)$', r'"\1"'
+        )
         text = pc.if_else(pc.equal(pc.utf8_trim_whitespace(text), ""), '""', text)
     return text.fill_null("NA")

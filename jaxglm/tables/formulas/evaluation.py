@@ -33,7 +33,11 @@ class Call(NamedTuple):
         """Its arguments by name, with the defaults, but without the data."""
         bound = inspect.signature(self.function).bind(self.x, *self.args, **self.kwargs)
         bound.apply_defaults()
-        return {name: value for name, value in list(bound.arguments.items())[1:] if not name.startswith("_")}
+        return {
+            name: value
+            for name, value in list(bound.arguments.items())[1:]
+            if not name.startswith("_")
+        }
 
     @property
     def is_vector(self) -> bool:
@@ -56,10 +60,14 @@ class _Wait(Exception):
 class Evaluator:
     """Runs a formula's expressions, and keeps what its transforms have learned in `states`."""
 
-    def __init__(self, formula: Formula, context: Mapping[str, Any], states: dict[str, dict[Any, Any]]):
+    def __init__(
+        self, formula: Formula, context: Mapping[str, Any], states: dict[str, dict[Any, Any]]
+    ):
         self.formula, self.context, self.states = formula, dict(context), states
         self._trees = {
-            text: _Prepare(tree).tree for text, tree in formula.factors.items() if not isinstance(tree, Column)
+            text: _Prepare(tree).tree
+            for text, tree in formula.factors.items()
+            if not isinstance(tree, Column)
         }
 
     def evaluate(
@@ -94,20 +102,31 @@ class Evaluator:
                         missing |= np.isnan(call.x)
             if drop and missing.any():
                 rows = np.flatnonzero(~missing)
-                columns = {name: cols.take(series, rows) for name, series in columns.items()} if waiting else {}
+                columns = (
+                    {name: cols.take(series, rows) for name, series in columns.items()}
+                    if waiting
+                    else {}
+                )
                 values = {factor: value.take(rows) for factor, value in values.items()}
-                waiting = [c._replace(x=c.x[rows]) if c.is_vector and len(c.x) == n_rows else c for c in waiting]
+                waiting = [
+                    c._replace(x=c.x[rows]) if c.is_vector and len(c.x) == n_rows else c
+                    for c in waiting
+                ]
                 kept, n_rows = rows if kept is None else kept[rows], len(rows)
             for call in waiting:
                 if call.key not in self.states and call.is_vector and np.isinf(call.x).any():
-                    raise ValueError(f"The term {call.factor!r} cannot learn from infinite values. Drop those rows.")
+                    raise ValueError(
+                        f"The term {call.factor!r} cannot learn from infinite values. Drop those rows."
+                    )
             if not learn and any(call.key not in self.states for call in waiting):
                 break
             released.update(call.key for call in waiting)
             todo = [call.factor for call in waiting]
         return Evaluated(values, waiting, kept, n_rows)
 
-    def _factor(self, factor: str, columns: Mapping[str, pd.Series], n_rows: int, released: set[str]) -> Any:
+    def _factor(
+        self, factor: str, columns: Mapping[str, pd.Series], n_rows: int, released: set[str]
+    ) -> Any:
         tree = self.formula.factors[factor]
         if isinstance(tree, Column):
             series = columns[tree.id]
@@ -130,16 +149,26 @@ class Evaluator:
             series = columns[name]
             if series.dtype.kind not in "iu":
                 return series
-            return series.astype(np.float64 if as_float else np.int64 if series.dtype.itemsize < 8 else series.dtype)
+            return series.astype(
+                np.float64 if as_float else np.int64 if series.dtype.itemsize < 8 else series.dtype
+            )
 
-        names = {**FUNCTIONS, **self.context, "__builtins__": builtins, "__call": call, "__read": read}
+        names = {
+            **FUNCTIONS,
+            **self.context,
+            "__builtins__": builtins,
+            "__call": call,
+            "__read": read,
+        }
         try:
             with np.errstate(all="ignore"):  # a NaN drops its row, and the caller reports that
                 value = eval(compile(self._trees[factor], "<formula>", "eval"), names)
         except (_Wait, Warning):
             raise
         except Exception as error:
-            raise ValueError(f"Cannot evaluate the term {factor!r}. {type(error).__name__}: {error}") from error
+            raise ValueError(
+                f"Cannot evaluate the term {factor!r}. {type(error).__name__}: {error}"
+            ) from error
         return interpret(value, n_rows, f"The term {factor!r}")
 
 
@@ -166,16 +195,26 @@ class _Prepare(ast.NodeTransformer):
 
     def __init__(self, tree: ast.expr):
         nodes = list(ast.walk(tree))
-        called = {dotted(node.func).removeprefix("np.") for node in nodes if isinstance(node, ast.Call)}
-        grows = called & {"power", "square", "poly"} or any(isinstance(node, ast.Mult | ast.Pow) for node in nodes)
+        called = {
+            dotted(node.func).removeprefix("np.") for node in nodes if isinstance(node, ast.Call)
+        }
+        grows = called & {"power", "square", "poly"} or any(
+            isinstance(node, ast.Mult | ast.Pow) for node in nodes
+        )
         # Products of integers overflow without a word. Inside C(...) they stay integers, which name the levels.
         self.as_float, self.calls = bool(grows) and "C" not in called, 0
         self.tree = ast.fix_missing_locations(ast.Expression(self.visit(copy.deepcopy(tree))))
 
     def visit_Column(self, node: Column) -> ast.expr:
-        return ast.Call(ast.Name("__read", ast.Load()), [ast.Constant(node.id), ast.Constant(self.as_float)], [])
+        return ast.Call(
+            ast.Name("__read", ast.Load()), [ast.Constant(node.id), ast.Constant(self.as_float)], []
+        )
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
         number, self.calls = self.calls, self.calls + 1
         self.generic_visit(node)
-        return ast.Call(ast.Name("__call", ast.Load()), [ast.Constant(number), node.func, *node.args], node.keywords)
+        return ast.Call(
+            ast.Name("__call", ast.Load()),
+            [ast.Constant(number), node.func, *node.args],
+            node.keywords,
+        )

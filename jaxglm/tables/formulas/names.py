@@ -21,7 +21,9 @@ FUNCTIONS: dict[str, Any] = (
 )
 
 
-def outside_names(formula: Formula, columns: Iterable[str], context: Mapping[str, Any], trust: bool) -> dict[str, Any]:
+def outside_names(
+    formula: Formula, columns: Iterable[str], context: Mapping[str, Any], trust: bool
+) -> dict[str, Any]:
     """What the formula takes from `context`. A name that is found nowhere is an error."""
     used = {}
     for text, tree in formula.factors.items():
@@ -32,8 +34,14 @@ def outside_names(formula: Formula, columns: Iterable[str], context: Mapping[str
             if type(node) is not ast.Name or node.id in local:
                 continue
             name = node.id
-            if node is not tree and name in context and (node not in called or callable(context[name])):
-                if context[name] is not FUNCTIONS.get(name, tree) and context[name] is not TRANSFORMS.get(name, tree):
+            if (
+                node is not tree
+                and name in context
+                and (node not in called or callable(context[name]))
+            ):
+                if context[name] is not FUNCTIONS.get(name, tree) and context[
+                    name
+                ] is not TRANSFORMS.get(name, tree):
                     used[name] = context[name]
             elif node in called:
                 if name not in FUNCTIONS and not hasattr(builtins, name):
@@ -41,9 +49,15 @@ def outside_names(formula: Formula, columns: Iterable[str], context: Mapping[str
                     raise ValueError(f"{unknown('function', name, sorted(FUNCTIONS))}{hint}")
             else:
                 given = name in safety.CONTRASTS or (name in FUNCTIONS and node in namespaces)
-                is_type = trust and isinstance(getattr(builtins, name, None), type) and name not in ("type", "range")
+                is_type = (
+                    trust
+                    and isinstance(getattr(builtins, name, None), type)
+                    and name not in ("type", "range")
+                )
                 if node is tree or not (given or is_type):
                     raise unknown("column", name, columns)
         if not any(isinstance(node, Column) for node in nodes):
-            raise ValueError(f"The term {text!r} reads no column of the frame, so it could not be found for new rows.")
+            raise ValueError(
+                f"The term {text!r} reads no column of the frame, so it could not be found for new rows."
+            )
     return used

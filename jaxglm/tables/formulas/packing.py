@@ -33,7 +33,9 @@ def pack(value: Any) -> Any:
         return {"array": pack(value.tolist())}
     if isinstance(value, dict):
         return {"dict": [[pack(key), pack(item)] for key, item in value.items()]}
-    raise ValueError(f"A transform's state holds a {type(value).__name__}, which cannot be saved as JSON.")
+    raise ValueError(
+        f"A transform's state holds a {type(value).__name__}, which cannot be saved as JSON."
+    )
 
 
 def unpack(value: Any) -> Any:

@@ -8,17 +8,60 @@ from jaxglm.tables.formulas.syntax import Column, Formula, dotted
 
 # Functions of one row at a time, with the number of arguments that each takes: a further one would be written to.
 _UFUNCS = (
-    *("log", "log2", "log10", "log1p", "exp", "exp2", "expm1", "sqrt", "cbrt", "square", "power", "abs", "sign"),
-    *("floor", "ceil", "sin", "cos", "tan", "arcsin", "arccos", "arctan", "sinh", "cosh", "tanh", "arcsinh"),
+    *(
+        "log",
+        "log2",
+        "log10",
+        "log1p",
+        "exp",
+        "exp2",
+        "expm1",
+        "sqrt",
+        "cbrt",
+        "square",
+        "power",
+        "abs",
+        "sign",
+    ),
+    *(
+        "floor",
+        "ceil",
+        "sin",
+        "cos",
+        "tan",
+        "arcsin",
+        "arccos",
+        "arctan",
+        "sinh",
+        "cosh",
+        "tanh",
+        "arcsinh",
+    ),
     *("minimum", "maximum"),
 )
-ELEMENTWISE = {name: getattr(np, name).nin for name in _UFUNCS} | {"where": 3, "clip": 3, "round": 2, "isin": 2}
+ELEMENTWISE = {name: getattr(np, name).nin for name in _UFUNCS} | {
+    "where": 3,
+    "clip": 3,
+    "round": 2,
+    "isin": 2,
+}
 CONTRASTS = {"Treatment", "Sum", "Poly", "Helmert", "Diff"} | {
     f"contr.{name}" for name in ("treatment", "SAS", "sum", "poly", "helmert", "diff", "custom")
 }
 TRANSFORMS = {"C", "I", "bs", "cr", "cs", "cc", "poly", "center", "scale", "standardize"}
 
-_ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow, ast.BitAnd, ast.BitOr, ast.BitXor)
+_ARITHMETIC = (
+    ast.Add,
+    ast.Sub,
+    ast.Mult,
+    ast.Div,
+    ast.FloorDiv,
+    ast.Mod,
+    ast.Pow,
+    ast.BitAnd,
+    ast.BitOr,
+    ast.BitXor,
+)
 _COMPARISONS = (ast.Eq, ast.NotEq, ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 
 
@@ -46,7 +89,12 @@ def _operands(node: ast.expr) -> list[ast.expr] | None:
     match node:
         case ast.Constant() | ast.Name():
             return []
-        case ast.Attribute() if dotted(node) in CONTRASTS or dotted(node) in ("np.pi", "np.e", "np.inf", "np.nan"):
+        case ast.Attribute() if dotted(node) in CONTRASTS or dotted(node) in (
+            "np.pi",
+            "np.e",
+            "np.inf",
+            "np.nan",
+        ):
             return []
         case ast.List(elts=items) | ast.Tuple(elts=items):
             return items
@@ -54,9 +102,13 @@ def _operands(node: ast.expr) -> list[ast.expr] | None:
             return [*filter(None, keys), *values]
         case ast.UnaryOp(operand=operand):
             return [operand]
-        case ast.BinOp(left=left, op=op, right=right) if isinstance(op, _ARITHMETIC) and not _explodes(node):
+        case ast.BinOp(left=left, op=op, right=right) if isinstance(
+            op, _ARITHMETIC
+        ) and not _explodes(node):
             return [left, right]
-        case ast.Compare(left=left, ops=ops, comparators=others) if all(isinstance(op, _COMPARISONS) for op in ops):
+        case ast.Compare(left=left, ops=ops, comparators=others) if all(
+            isinstance(op, _COMPARISONS) for op in ops
+        ):
             return [left, *others]
         case ast.Call(args=args, keywords=keywords) if _is_known(node):
             return [*args, *(keyword.value for keyword in keywords)]
@@ -73,7 +125,9 @@ def _is_known(call: ast.Call) -> bool:
 def _explodes(node: ast.BinOp) -> bool:
     """Whether this is arithmetic on literals that could fill the memory, such as 9**9**9 or "a" * 10**12."""
     for side in (node.left, node.right):
-        if isinstance(side, ast.List | ast.Tuple) or isinstance(getattr(side, "value", None), str | bytes):
+        if isinstance(side, ast.List | ast.Tuple) or isinstance(
+            getattr(side, "value", None), str | bytes
+        ):
             return True
     if not isinstance(node.op, ast.Pow) or any(isinstance(part, Column) for part in ast.walk(node)):
         return False
@@ -81,4 +135,8 @@ def _explodes(node: ast.BinOp) -> bool:
     if any(isinstance(part, ast.Pow) for part in inner):
         return True
     exponent = node.right.operand if isinstance(node.right, ast.UnaryOp) else node.right
-    return not (isinstance(exponent, ast.Constant) and isinstance(exponent.value, int | float) and exponent.value < 400)
+    return not (
+        isinstance(exponent, ast.Constant)
+        and isinstance(exponent.value, int | float)
+        and exponent.value < 400
+    )

@@ -29,13 +29,19 @@ def is_frame(obj: object) -> bool:
 
 def is_vector(obj: Any) -> bool:
     """Whether this is a Series or a 1-D NumPy array."""
-    return _is(obj, "pandas", "Series") or _is(obj, "polars", "Series") or (type(obj) is np.ndarray and obj.ndim == 1)
+    return (
+        _is(obj, "pandas", "Series")
+        or _is(obj, "polars", "Series")
+        or (type(obj) is np.ndarray and obj.ndim == 1)
+    )
 
 
 def column_names(frame: Any) -> list[Hashable]:
     """The names of a frame's columns."""
     if not is_frame(frame):
-        raise TypeError(f"The data must be a pandas or polars DataFrame, not {type(frame).__name__}.")
+        raise TypeError(
+            f"The data must be a pandas or polars DataFrame, not {type(frame).__name__}."
+        )
     return list(frame.columns)
 
 
@@ -49,15 +55,21 @@ def select(frame: Any, wanted: Iterable[Hashable], what: str = "column") -> dict
         if name not in places:
             raise unknown(what, name, places)
         if len(places[name]) > 1:
-            raise ValueError(f"The frame has {len(places[name])} columns named {name!r}. Rename or drop the repeats.")
+            raise ValueError(
+                f"The frame has {len(places[name])} columns named {name!r}. Rename or drop the repeats."
+            )
         place = places[name][0]
-        found[name] = as_series(frame.to_series(place) if _is(frame, "polars", "DataFrame") else frame.iloc[:, place])
+        found[name] = as_series(
+            frame.to_series(place) if _is(frame, "polars", "DataFrame") else frame.iloc[:, place]
+        )
     return found
 
 
 def read(frame: Any, wanted: Iterable[Hashable]) -> dict[str, pd.Series]:
     """The wanted columns, tidied."""
-    return {name: tidy(series, f"Column {name!r}") for name, series in select(frame, wanted).items()}
+    return {
+        name: tidy(series, f"Column {name!r}") for name, series in select(frame, wanted).items()
+    }
 
 
 def column(frame: Any, name: Hashable, argument: str) -> np.ndarray:
@@ -73,15 +85,23 @@ def as_series(values: Any) -> pd.Series:
     if _is(values, "polars", "Series"):
         return _from_polars(values)
     if isinstance(values, pd.Series):
-        if isinstance(values.index, pd.RangeIndex) and values.index.start == 0 and values.index.step == 1:
+        if (
+            isinstance(values.index, pd.RangeIndex)
+            and values.index.start == 0
+            and values.index.step == 1
+        ):
             return values
         return pd.Series(values.array, dtype=values.dtype, copy=False)
     if not isinstance(values, pd.Index | pd.api.extensions.ExtensionArray):
         # NumPy would turn the list [1, "a"] into text.
         values = np.asarray(values, dtype=object if isinstance(values, list | tuple) else None)
         if values.ndim != 1:
-            raise ValueError(f"Expected one value per row, but got an array of shape {values.shape}.")
-    return pd.Series(values, dtype=object if values.dtype.kind in "US" else values.dtype, copy=False)
+            raise ValueError(
+                f"Expected one value per row, but got an array of shape {values.shape}."
+            )
+    return pd.Series(
+        values, dtype=object if values.dtype.kind in "US" else values.dtype, copy=False
+    )
 
 
 def _from_polars(series: Any) -> pd.Series:
@@ -101,7 +121,9 @@ def _from_polars(series: Any) -> pd.Series:
         if not series.has_nulls():
             return pd.Series(series.to_numpy(), copy=False)
         masked = pd.arrays.BooleanArray if kind == pl.Boolean else pd.arrays.IntegerArray
-        return pd.Series(masked(series.fill_null(strategy="zero").to_numpy(), series.is_null().to_numpy()))
+        return pd.Series(
+            masked(series.fill_null(strategy="zero").to_numpy(), series.is_null().to_numpy())
+        )
     return pd.Series(series.to_numpy(), copy=False) if kind.is_float() else series.to_pandas()
 
 
@@ -113,7 +135,9 @@ def tidy(series: pd.Series, what: str) -> pd.Series:
         content = pd.api.types.infer_dtype(series, skipna=True)
         if content in ("mixed", "mixed-integer"):
             types = sorted({type(value).__name__ for value in series.dropna()})
-            raise ValueError(f"{what} holds values of mixed or unusable types ({listing(types)}). Give it one type.")
+            raise ValueError(
+                f"{what} holds values of mixed or unusable types ({listing(types)}). Give it one type."
+            )
         if content in ("floating", "mixed-integer-float", "decimal"):
             return as_series(series.to_numpy(np.float64, na_value=np.nan))
         if content in ("integer", "boolean"):
@@ -158,12 +182,20 @@ def has_labels(series: pd.Series, what: str) -> bool:
 
 def as_numbers(series: pd.Series) -> np.ndarray:
     """A tidy numeric column as an array, with NaN in any gaps."""
-    return series.to_numpy() if isinstance(series.dtype, np.dtype) else series.to_numpy(np.float64, na_value=np.nan)
+    return (
+        series.to_numpy()
+        if isinstance(series.dtype, np.dtype)
+        else series.to_numpy(np.float64, na_value=np.nan)
+    )
 
 
 def content(series: pd.Series) -> str:
     """What the values are, however they are stored: "numbers" or "text" (which stands for all the rest)."""
-    return "numbers" if is_numeric(series.dtype.categories if is_categorical(series) else series) else "text"
+    return (
+        "numbers"
+        if is_numeric(series.dtype.categories if is_categorical(series) else series)
+        else "text"
+    )
 
 
 def take(series: pd.Series, rows: np.ndarray) -> pd.Series:
@@ -175,7 +207,10 @@ def take(series: pd.Series, rows: np.ndarray) -> pd.Series:
 
 
 def complete(
-    columns: dict[str, pd.Series], n_rows: int, usable: np.ndarray | None, contents: Mapping[str, str] | None
+    columns: dict[str, pd.Series],
+    n_rows: int,
+    usable: np.ndarray | None,
+    contents: Mapping[str, str] | None,
 ) -> tuple[dict[str, pd.Series], np.ndarray | None, int]:
     """The usable rows that have no missing value, their positions (None for all), and their number.
 
@@ -200,4 +235,8 @@ def complete(
 
 def precision(columns: Iterable[pd.Series]) -> type[np.floating]:
     """float32 if every numeric column is, and float64 otherwise."""
-    return np.float32 if {s.dtype for s in columns if is_numeric(s)} == {np.dtype(np.float32)} else np.float64
+    return (
+        np.float32
+        if {s.dtype for s in columns if is_numeric(s)} == {np.dtype(np.float32)}
+        else np.float64
+    )

@@ -46,10 +46,14 @@ class Coding(NamedTuple):
     """How one factor becomes columns. Every field is a JSON value."""
 
     full: list[str]  # the names of its columns
-    reduced: list[str] | None = None  # and with one fewer, for a factor whose columns add up to the intercept
+    reduced: list[str] | None = (
+        None  # and with one fewer, for a factor whose columns add up to the intercept
+    )
     base: int = -1  # the column that the reduced form leaves out
     levels: list[Level] | None = None  # None for numbers
-    full_contrasts: list[list[float]] | None = None  # a row per level, where the columns are not indicators
+    full_contrasts: list[list[float]] | None = (
+        None  # a row per level, where the columns are not indicators
+    )
     reduced_contrasts: list[list[float]] | None = None
 
     @classmethod
@@ -78,7 +82,13 @@ class Coding(NamedTuple):
 class Layout:
     """Which columns the terms have, and how to fill them."""
 
-    def __init__(self, terms: Iterable[Term], codings: Mapping[str, Coding], intercept: bool, drop_first: bool):
+    def __init__(
+        self,
+        terms: Iterable[Term],
+        codings: Mapping[str, Coding],
+        intercept: bool,
+        drop_first: bool,
+    ):
         self.codings, self.drop_first = codings, drop_first
         self.blocks: list[tuple[Term, tuple[Part, ...]]] = []
         names: list[str] = []
@@ -88,7 +98,9 @@ class Layout:
             choices = [codings[factor].names(reduced) for factor, reduced in parts]
             width = math.prod(map(len, choices))
             if width > MAX_COLUMNS:
-                raise ValueError(f"The term {term.label} has {width:,} columns. Combine its factors into one column.")
+                raise ValueError(
+                    f"The term {term.label} has {width:,} columns. Combine its factors into one column."
+                )
             if width:
                 self.blocks.append((term, parts))
                 order += (len(names) + self._order(parts)).tolist()
@@ -102,19 +114,36 @@ class Layout:
         sizes = [len(self.codings[factor].names(reduced)) for factor, reduced in parts]
         if len(parts) == 1:
             return np.arange(sizes[0])
-        axes = sorted(range(len(parts)), key=lambda axis: not self.codings[parts[axis][0]].is_coded(parts[axis][1]))
+        axes = sorted(
+            range(len(parts)),
+            key=lambda axis: not self.codings[parts[axis][0]].is_coded(parts[axis][1]),
+        )
         places = np.arange(math.prod(sizes)).reshape([sizes[axis] for axis in axes], order="F")
         return places.transpose(np.argsort(axes).tolist()).ravel(order="F")
 
     def encode(
-        self, values: Mapping[str, Value], kept: np.ndarray | None, n_rows: int, dtype: type, unseen: str = "error"
+        self,
+        values: Mapping[str, Value],
+        kept: np.ndarray | None,
+        n_rows: int,
+        dtype: type,
+        unseen: str = "error",
     ) -> Encoded:
         """The design's columns, given each factor's value in the `n_rows` kept rows."""
         if unseen not in ("error", "reference"):
             raise unknown("`unseen` option", unseen, ["error", "reference"])
-        used = dict.fromkeys(factor for _, parts in self.blocks for factor, _ in parts) | dict.fromkeys(values)
-        checked = {factor: self._check(factor, values[factor] if n_rows else None, unseen) for factor in used}
-        columns = (column for term, parts in self.blocks for column in self._block(term, parts, checked, dtype))
+        used = dict.fromkeys(
+            factor for _, parts in self.blocks for factor, _ in parts
+        ) | dict.fromkeys(values)
+        checked = {
+            factor: self._check(factor, values[factor] if n_rows else None, unseen)
+            for factor in used
+        }
+        columns = (
+            column
+            for term, parts in self.blocks
+            for column in self._block(term, parts, checked, dtype)
+        )
         pieces: list[np.ndarray | Coded] = []
         for coded, run in itertools.groupby(columns, lambda column: isinstance(column, Coded)):
             alike = list(run)
@@ -125,18 +154,32 @@ class Layout:
         """A factor's codes by the training levels, or its numeric columns. None stands for no rows."""
         coding = self.codings[factor]
         if value is None:
-            return [np.empty(0)] * len(coding.full) if coding.levels is None else np.empty(0, np.int32)
+            return (
+                [np.empty(0)] * len(coding.full) if coding.levels is None else np.empty(0, np.int32)
+            )
         if coding.levels is not None:
             assert isinstance(value, Labels)
             reference = coding.base if self.drop_first else -1
-            return recode(value, coding.levels, repr(factor), None if unseen == "error" else reference, UNSEEN_REMEDY)
+            return recode(
+                value,
+                coding.levels,
+                repr(factor),
+                None if unseen == "error" else reference,
+                UNSEEN_REMEDY,
+            )
         if isinstance(value, Labels):
-            raise ValueError(f"{factor!r} is categorical here, but was numeric in training. Convert it to numbers.")
+            raise ValueError(
+                f"{factor!r} is categorical here, but was numeric in training. Convert it to numbers."
+            )
         if len(value) != len(coding.full):
-            raise ValueError(f"{factor!r} gives {len(value)} columns here, but gave {len(coding.full)} in training.")
+            raise ValueError(
+                f"{factor!r} gives {len(value)} columns here, but gave {len(coding.full)} in training."
+            )
         return value
 
-    def _block(self, term: Term, parts: tuple[Part, ...], values: Mapping[str, Any], dtype: type) -> Iterator[Any]:
+    def _block(
+        self, term: Term, parts: tuple[Part, ...], values: Mapping[str, Any], dtype: type
+    ) -> Iterator[Any]:
         """Dense columns; or, if any factor is coded, one `Coded` for each product of the others' columns."""
         codes, width = None, 1
         numeric = [] if term.scale == 1 else [[term.scale]]
@@ -144,12 +187,20 @@ class Layout:
             coding = self.codings[factor]
             value = coding.apply(values[factor], reduced)
             if coding.is_coded(reduced):
-                codes = value if codes is None else np.where((codes < 0) | (value < 0), -1, codes + width * value)
+                codes = (
+                    value
+                    if codes is None
+                    else np.where((codes < 0) | (value < 0), -1, codes + width * value)
+                )
                 width *= len(coding.names(reduced))
             else:
                 numeric.append(value)
         for chosen in _product(numeric):
-            x: Any = reduce(np.multiply, (np.asarray(column, dtype) for column in chosen)) if chosen else None
+            x: Any = (
+                reduce(np.multiply, (np.asarray(column, dtype) for column in chosen))
+                if chosen
+                else None
+            )
             if codes is None:
                 yield x
             else:
@@ -169,7 +220,9 @@ def _blocks(
     for term in terms:
         # A full categorical is its reduced form plus a constant, so a term is a sum over subsets of them.
         choices = [
-            [((factor, True),), ()] if drop_first and codings[factor].reduced is not None else [((factor, False),)]
+            [((factor, True),), ()]
+            if drop_first and codings[factor].reduced is not None
+            else [((factor, False),)]
             for factor in term.factors
         ]
         subsets = [tuple(itertools.chain(*chosen)) for chosen in itertools.product(*choices)]
@@ -198,7 +251,9 @@ def _stack(columns: list[np.ndarray], dtype: type) -> np.ndarray:
     first = columns[0]
     if len(columns) == 1:
         return first[:, None]
-    if first.base is not None and all(x.base is first.base and x.strides == first.strides for x in columns):
+    if first.base is not None and all(
+        x.base is first.base and x.strides == first.strides for x in columns
+    ):
         steps = set(np.diff([x.ctypes.data for x in columns]).tolist())
         if len(steps) == 1 and min(steps) > 0:
             shape, strides = (len(first), len(columns)), (first.strides[0], min(steps))

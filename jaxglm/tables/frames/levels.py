@@ -33,7 +33,9 @@ def factorize(series: pd.Series) -> Labels:
     """`labels`, for a tidy column."""
     if is_categorical(series):
         codes, found = series.array.codes, series.dtype.categories
-        order = np.flatnonzero(np.bincount(np.add(codes, 1, dtype=np.intp), minlength=len(found) + 1)[1:])
+        order = np.flatnonzero(
+            np.bincount(np.add(codes, 1, dtype=np.intp), minlength=len(found) + 1)[1:]
+        )
     else:
         codes, found = series.factorize()
         order = found.argsort()
@@ -65,7 +67,9 @@ def as_levels(classes: np.ndarray) -> list[Level]:
     return [plain(value) for value in classes] if classes.dtype == object else classes.tolist()
 
 
-def recode(found: Labels, levels: Sequence[Level], what: str, otherwise: int | None, remedy: str = "") -> np.ndarray:
+def recode(
+    found: Labels, levels: Sequence[Level], what: str, otherwise: int | None, remedy: str = ""
+) -> np.ndarray:
     """Each row's position in `levels`. A label that is not there gets `otherwise`, or is an error if that is None."""
     places = {level: place for place, level in enumerate(levels)}
     present = as_levels(found.classes)
@@ -73,7 +77,9 @@ def recode(found: Labels, levels: Sequence[Level], what: str, otherwise: int | N
         raise ValueError(
             f"{what} has unseen levels: {listing(new)}. The model knows only {listing(levels)}. {remedy}".strip()
         )
-    return _renumber(found.codes, np.array([places.get(level, otherwise) for level in present], int))
+    return _renumber(
+        found.codes, np.array([places.get(level, otherwise) for level in present], int)
+    )
 
 
 def alone(value: Any) -> list[Any]:
@@ -96,6 +102,12 @@ def merge_censuses(shares: Iterable[dict[str, Any] | None]) -> dict[str, Any]:
     seen, declared = set(every), first["declared"]
     if declared is not None and all(share["declared"] == declared for share in rest):
         return {"levels": [level for level in declared if level in seen], "declared": declared}
-    if {type(level) for level in every} == {int, float}:  # a gap made floats of one share, as it would of the whole
+    if {type(level) for level in every} == {
+        int,
+        float,
+    }:  # a gap made floats of one share, as it would of the whole
         seen = set(map(float, seen))
-    return {"levels": sorted(seen, key=lambda level: (isinstance(level, str), level)), "declared": None}
+    return {
+        "levels": sorted(seen, key=lambda level: (isinstance(level, str), level)),
+        "declared": None,
+    }

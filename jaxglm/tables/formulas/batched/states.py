@@ -21,19 +21,32 @@ State = dict[Any, Any]
 
 def learn_state(call: Call) -> Reads[State]:
     """The reads that find this call's state."""
-    learner = next((learner for name, learner in _LEARNERS.items() if FUNCTIONS[name] is call.function), None)
+    learner = next(
+        (learner for name, learner in _LEARNERS.items() if FUNCTIONS[name] is call.function), None
+    )
     try:
         if learner is None or not call.is_vector:
-            raise ValueError(f"only {', '.join(_LEARNERS)} of one numeric column can be. Compute it beforehand")
+            raise ValueError(
+                f"only {', '.join(_LEARNERS)} of one numeric column can be. Compute it beforehand"
+            )
         return (yield from learner(call, call.settings))
     except (ValueError, TypeError) as error:
-        raise ValueError(f"The term {call.factor!r} cannot be learned in batches: {error}.") from error
+        raise ValueError(
+            f"The term {call.factor!r} cannot be learned in batches: {error}."
+        ) from error
 
 
 def _scale(call: Call, settings: dict[str, Any]) -> Reads[State]:
-    center, scale = settings.get("center", True), settings.get("scale", settings.get("rescale", False))
+    center, scale = (
+        settings.get("center", True),
+        settings.get("scale", settings.get("rescale", False)),
+    )
     ddof = settings.get("ddof", 1)
-    state = {"ddof": ddof, "center": None if center is False else center, "scale": None if scale is False else scale}
+    state = {
+        "ddof": ddof,
+        "center": None if center is False else center,
+        "scale": None if scale is False else scale,
+    }
     if center is True or scale is True:
         (mean, *_), (count, *squares) = yield from recurrence(1)
         if center is True:
@@ -60,23 +73,35 @@ def _bounds(settings: dict[str, Any], default: tuple[float, float]) -> tuple[flo
     return default[0] if low is None else low, default[1] if high is None else high
 
 
-def _spline(call: Call, settings: dict[str, Any], inner: int, find: Any, within: tuple[float, float]) -> Reads[State]:
+def _spline(
+    call: Call, settings: dict[str, Any], inner: int, find: Any, within: tuple[float, float]
+) -> Reads[State]:
     """Find the bounds and `inner` knots, and let the transform build its state from them."""
     wanted = [extremes()] if None in (settings["lower_bound"], settings["upper_bound"]) else []
     if inner > 0 and settings["knots"] is None:
-        *ranges, knots = yield from together(*wanted, find(np.linspace(0, 1, inner + 2)[1:-1], *within))
+        *ranges, knots = yield from together(
+            *wanted, find(np.linspace(0, 1, inner + 2)[1:-1], *within)
+        )
         settings = settings | {"df": None, "knots": knots.tolist()}
     else:
         ranges = yield from together(*wanted)
     state: State = {}
-    call.function(np.array(_bounds(settings, ranges[0] if ranges else within), float), **settings, _state=state)
+    call.function(
+        np.array(_bounds(settings, ranges[0] if ranges else within), float),
+        **settings,
+        _state=state,
+    )
     return state
 
 
 def _basis_spline(call: Call, settings: dict[str, Any]) -> Reads[State]:
     inner = (settings["df"] or 0) - settings["degree"] - bool(settings["include_intercept"])
     everything = (-np.inf, np.inf)
-    within = _bounds(settings, everything) if settings["extrapolation"] in ("clip", "na", "zero") else everything
+    within = (
+        _bounds(settings, everything)
+        if settings["extrapolation"] in ("clip", "na", "zero")
+        else everything
+    )
     return (yield from _spline(call, settings, inner, quantiles, within))
 
 
@@ -84,13 +109,19 @@ def _cubic_spline(call: Call, settings: dict[str, Any]) -> Reads[State]:
     constraints = settings["constraints"]
     n_constraints = 0 if constraints is None else len(np.atleast_2d(constraints))
     inner = 0 if settings["df"] is None else settings["df"] - 2 + n_constraints + settings["cyclic"]
-    state = yield from _spline(call, settings, inner, distinct_quantiles, _bounds(settings, (-np.inf, np.inf)))
-    if isinstance(constraints, str):  # "center": each column of the unconstrained basis is to lose its mean
+    state = yield from _spline(
+        call, settings, inner, distinct_quantiles, _bounds(settings, (-np.inf, np.inf))
+    )
+    if isinstance(
+        constraints, str
+    ):  # "center": each column of the unconstrained basis is to lose its mean
         free = state | {"constraints": None}
         outside = "clip" if settings["extrapolation"] == "clip" else "extend"
 
         def basis(x: np.ndarray) -> np.ndarray:
-            return np.column_stack(list(call.function(x, extrapolation=outside, _state=free).values()))
+            return np.column_stack(
+                list(call.function(x, extrapolation=outside, _state=free).values())
+            )
 
         state["constraints"] = (yield from mean_of(basis))[None]
     return state

@@ -60,11 +60,15 @@ class Survey:
         self.levels: dict[str, list[Level]] = {}
         while True:
             self.example, waiting, _, _ = evaluator.evaluate(self._factors, row, 1, drop=False)
-            labelled = [f for f, v in self.example.items() if isinstance(v, Categories) and v.levels is None]
+            labelled = [
+                f for f, v in self.example.items() if isinstance(v, Categories) and v.levels is None
+            ]
             if not waiting:
                 break
             # The levels can share this read, unless what follows may still drop rows.
-            last = all(call.outermost and call.settings.get("extrapolation") != "na" for call in waiting)
+            last = all(
+                call.outermost and call.settings.get("extrapolation") != "na" for call in waiting
+            )
             self._learn(waiting, labelled if last else [])
         if any(factor not in self.levels for factor in labelled):
             self._read([], labelled)
@@ -81,7 +85,9 @@ class Survey:
             last = np.array([len(frame) - 1 if found.kept is None else found.kept[-1]])
             row = {name: cols.take(series, last) for name, series in columns.items()}
             self._check_rowwise(found, self._evaluator.evaluate(self._factors, row, 1, drop=False))
-            mine = base64.b64encode(pa.ipc.serialize_pandas(pd.DataFrame(row), preserve_index=False)).decode()
+            mine = base64.b64encode(
+                pa.ipc.serialize_pandas(pd.DataFrame(row), preserve_index=False)
+            ).decode()
         shared = next((row for row in self._gather(mine) if row is not None), None)
         if shared is None:
             raise _no_rows()
@@ -92,7 +98,9 @@ class Survey:
         in_batch, by_itself = _last_row(batch), _last_row(alone)
         for factor, tree in self._evaluator.formula.factors.items():
             (notes, numbers), (same_notes, same_numbers) = in_batch[factor], by_itself[factor]
-            if offender(tree) and not (notes == same_notes and np.allclose(numbers, same_numbers, 1e-5, 0)):
+            if offender(tree) and not (
+                notes == same_notes and np.allclose(numbers, same_numbers, 1e-5, 0)
+            ):
                 raise ValueError(
                     f"The term {factor!r} cannot be learned in batches: its value in one row depends on the others. "
                     "Use center, scale, poly, bs or cr with fixed arguments, or compute it beforehand."
@@ -105,7 +113,9 @@ class Survey:
         try:
             tallies = next(reads)
             while True:
-                tallies = reads.send(self._read([(keys[tally.asker], tally) for tally in tallies], labelled))
+                tallies = reads.send(
+                    self._read([(keys[tally.asker], tally) for tally in tallies], labelled)
+                )
                 labelled = []
         except StopIteration as stop:
             self._evaluator.states.update(zip(keys, stop.value, strict=True))
@@ -118,28 +128,41 @@ class Survey:
         with closing(self._source):
             for frame, usable in self._source.read():
                 columns = cols.read(frame, self._columns)
-                found = self._evaluator.evaluate(self._factors, columns, len(frame), usable, contents=self.contents)
+                found = self._evaluator.evaluate(
+                    self._factors, columns, len(frame), usable, contents=self.contents
+                )
                 if not found.n_rows:
                     continue
                 n_rows += found.n_rows
                 data = {call.key: call.x for call in found.waiting}
-                totals = [tally.add(total, data[key]) for (key, tally), total in zip(asked, totals, strict=True)]
+                totals = [
+                    tally.add(total, data[key])
+                    for (key, tally), total in zip(asked, totals, strict=True)
+                ]
                 for factor in labelled:
                     series = found.values[factor].labels()
-                    censuses[factor] = merge_censuses([censuses[factor], census(series, factorize(series))])
+                    censuses[factor] = merge_censuses(
+                        [censuses[factor], census(series, factorize(series))]
+                    )
         lists = [total and [np.asarray(part).tolist() for part in total] for total in totals]
         shares = self._gather({"n_rows": n_rows, "totals": lists, "censuses": censuses})
         if not any(share["n_rows"] for share in shares):
             raise _no_rows()
         for factor in labelled:
-            self.levels[factor] = merge_censuses(share["censuses"][factor] for share in shares)["levels"]
-        return [tally.total([share["totals"][place] for share in shares]) for place, (_, tally) in enumerate(asked)]
+            self.levels[factor] = merge_censuses(share["censuses"][factor] for share in shares)[
+                "levels"
+            ]
+        return [
+            tally.total([share["totals"][place] for share in shares])
+            for place, (_, tally) in enumerate(asked)
+        ]
 
 
 def _last_row(found: Evaluated) -> dict[str, tuple[Any, list[float]]]:
     """For each factor, what must be equal and what must be close, whichever rows came with the last one."""
     last: dict[str, tuple[Any, list[float]]] = {
-        call.factor: (repr((call.args, call.kwargs)), [call.x[-1]] if call.is_vector else []) for call in found.waiting
+        call.factor: (repr((call.args, call.kwargs)), [call.x[-1]] if call.is_vector else [])
+        for call in found.waiting
     }
     for factor, value in found.values.items():
         if isinstance(value, Numbers):
@@ -150,4 +173,6 @@ def _last_row(found: Evaluated) -> dict[str, tuple[Any, list[float]]]:
 
 
 def _no_rows() -> ValueError:
-    return ValueError("No rows are left to fit: the data is empty, or every row has a missing value.")
+    return ValueError(
+        "No rows are left to fit: the data is empty, or every row has a missing value."
+    )

@@ -12,7 +12,9 @@ BINS = 2**16  # in a histogram
 DISTINCT = 2**21  # distinct values that are held at once
 MAX_SWEEPS = 32  # reads that counting the distinct values may take
 
-Summary = Sequence[Any]  # of numbers and non-empty arrays; lists, once it has come from another process
+Summary = Sequence[
+    Any
+]  # of numbers and non-empty arrays; lists, once it has come from another process
 T = TypeVar("T")
 
 
@@ -61,14 +63,19 @@ def _joined(summaries: list[Summary], part: int) -> np.ndarray:
 
 def extremes() -> Reads[tuple[float, float]]:
     """The least and the greatest value."""
-    [(low, high)] = yield [Tally(lambda x: (x.min(), x.max()), lambda s: (_joined(s, 0).min(), _joined(s, 1).max()))]
+    [(low, high)] = yield [
+        Tally(lambda x: (x.min(), x.max()), lambda s: (_joined(s, 0).min(), _joined(s, 1).max()))
+    ]
     return float(low), float(high)
 
 
 def mean_of(function: Callable[[np.ndarray], np.ndarray]) -> Reads[np.ndarray]:
     """The mean of each column of `function(x)`."""
     [(count, sums)] = yield [
-        Tally(lambda x: (len(x), function(x).sum(0)), lambda s: (_joined(s, 0).sum(), np.sum([p[1] for p in s], 0)))
+        Tally(
+            lambda x: (len(x), function(x).sum(0)),
+            lambda s: (_joined(s, 0).sum(), np.sum([p[1] for p in s], 0)),
+        )
     ]
     return sums / count
 
@@ -90,9 +97,15 @@ def recurrence(degree: int) -> Reads[tuple[np.ndarray, np.ndarray]]:
 
     def merge(parts: list[Summary]) -> Summary:
         origin = parts[0][0]
-        return shrink(origin, np.concatenate([(p[0] - origin) + np.asarray(p[1]) for p in parts]), _joined(parts, 2))
+        return shrink(
+            origin,
+            np.concatenate([(p[0] - origin) + np.asarray(p[1]) for p in parts]),
+            _joined(parts, 2),
+        )
 
-    [(origin, nodes, weights)] = yield [Tally(lambda x: shrink(x[0], x - x[0], np.ones(len(x))), merge)]
+    [(origin, nodes, weights)] = yield [
+        Tally(lambda x: shrink(x[0], x - x[0], np.ones(len(x))), merge)
+    ]
     diagonal, beside = _lanczos(nodes, weights, degree + 1)
     return origin + diagonal, np.cumprod([np.rint(weights.sum()), *beside**2])
 
@@ -137,7 +150,9 @@ def _histogram(low: float, high: float) -> Tally:
         return coarsen(shift, keys[order], _joined(parts, 2)[order])
 
     def summarise(x: np.ndarray) -> Summary:
-        return coarsen(0, np.sort(_flip((x + 0.0).view(np.int64))), np.ones(len(x), np.int64))  # -0.0 + 0.0 is 0.0
+        return coarsen(
+            0, np.sort(_flip((x + 0.0).view(np.int64))), np.ones(len(x), np.int64)
+        )  # -0.0 + 0.0 is 0.0
 
     return Tally(summarise, merge, low, high)
 
@@ -155,7 +170,9 @@ def quantiles(shares: np.ndarray, low: float, high: float) -> Reads[np.ndarray]:
     if histogram is None:
         raise ValueError("no value lies within its bounds")
     ranks, interpolate = _neighbours(int(histogram[2].sum()), shares)
-    return interpolate((yield from together(*(_select(histogram, rank, low, high) for rank in ranks))))
+    return interpolate(
+        (yield from together(*(_select(histogram, rank, low, high) for rank in ranks)))
+    )
 
 
 def _select(histogram: Summary, rank: int, low: float, high: float) -> Reads[float]:
@@ -196,11 +213,15 @@ def distinct_quantiles(shares: np.ndarray, low: float, high: float) -> Reads[np.
         if len(found[0]) <= DISTINCT:
             break
         if count >= MAX_SWEEPS * DISTINCT:
-            raise ValueError(f"it has over {count:,} distinct values. Give its `knots`, round the column, or use bs")
+            raise ValueError(
+                f"it has over {count:,} distinct values. Give its `knots`, round the column, or use bs"
+            )
         start = found[0][-1]
     ranks, interpolate = _neighbours(count, shares)
     if count <= DISTINCT:
         return interpolate(values[ranks])
     ends = [*marks[1:], high]
-    runs = yield [_least_distinct(marks[rank // stride], ends[rank // stride], stride) for rank in ranks]
+    runs = yield [
+        _least_distinct(marks[rank // stride], ends[rank // stride], stride) for rank in ranks
+    ]
     return interpolate([run[0][rank % stride] for rank, run in zip(ranks, runs, strict=True)])
