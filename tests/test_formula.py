@@ -16,7 +16,7 @@ from formulaic.transforms import stateful_transform
 
 from jaxglm.design.coded import Coded
 from jaxglm.tables.formulas import FormulaEncoder, referenced_columns, text_columns
-from jaxglm.tables.formulas.batched import tallies
+from jaxglm.tables.formulas.batched import quantiles
 
 learn = FormulaEncoder.learn
 
@@ -394,8 +394,8 @@ def check_against_memory(encoder, formula, frame):
 
 @pytest.fixture
 def little_memory(monkeypatch):
-    monkeypatch.setattr(tallies, "BINS", 8)
-    monkeypatch.setattr(tallies, "DISTINCT", 64)
+    monkeypatch.setattr(quantiles, "BINS", 8)
+    monkeypatch.setattr(quantiles, "DISTINCT", 64)
 
 
 @pytest.mark.parametrize(
@@ -413,7 +413,7 @@ def test_batches_equal_memory(right, little_memory):
 
 
 def test_reads_are_few(monkeypatch):
-    monkeypatch.setattr(tallies, "BINS", 64)
+    monkeypatch.setattr(quantiles, "BINS", 64)
     batches = Batches(DATA)
     FormulaEncoder.learn_batches("y ~ x * log(z) + poly(x, 2, raw=True)", batches)
     assert batches.served == 1
@@ -451,7 +451,7 @@ def test_processes_agree_though_one_has_no_rows(little_memory):
     check_against_memory(encoders[0], formula, frame)
 
 
-@pytest.mark.parametrize("term", ["from_first(x)", "I(x - x.mean())", "bs(x, knots=[x.median()])"])
+@pytest.mark.parametrize("term", ["from_first(x)", "bs(x, knots=[x.median()])"])
 def test_what_batches_cannot_learn_is_refused_by_name(term):
     @stateful_transform
     def from_first(x, _state=None):

@@ -24,7 +24,7 @@ def save(frame, path):
 
 @pytest.fixture(params=["csv", "parquet"])
 def shards(request, tmp_path):
-    """Three files sorted by label, where only the last shows that x is fractional and year can be missing."""
+    """Three files sorted by label. Only the last shows that x has fractions and year has gaps."""
     frame = pd.DataFrame(
         {"id": range(1000), "x": 1.0, "year": pd.array([2020] * 1000), "g": list("ab") * 500}
     )

@@ -1,12 +1,13 @@
-"""The commands and their options. Each imports its work when called, so that `--help` does not wait for JAX."""
+"""The commands and their options. Each imports its work when called, so `--help` is quick."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
+from typer.models import OptionInfo
 
 from jaxglm.cli.console import plain_failures
 from jaxglm.version import __version__
@@ -19,7 +20,7 @@ app = typer.Typer(
 )
 
 
-def _column(purpose: str) -> Any:
+def _column(purpose: str) -> OptionInfo:
     return Option(metavar="COLUMN", help=purpose)
 
 
@@ -61,8 +62,8 @@ _READER_OPTIONS = {
 }
 
 
-def _reads_files(command: Callable) -> Callable:
-    """Spell out a command's `**reader` as the reader's options, since typer goes by the signature."""
+def _reads_files(command: Callable[..., None]) -> Callable[..., None]:
+    """Spell out a command's `**reader` as the reader's options: typer goes by the signature."""
     *own, _ = inspect.signature(command).parameters.values()
     shared = [
         inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
@@ -104,7 +105,7 @@ def run(
 ) -> None:
     """Run the fit, sweep or batch that a config describes.
 
-    It writes the model, the results table, the plots and the resolved config to a folder of their own.
+    It writes the model, its table, its plots and the resolved config to a folder of their own.
 
     \b
     jaxglm run configs/quickstart.toml --set family=negative_binomial
@@ -131,8 +132,8 @@ def fit(
         str,
         Option(
             metavar="NAME",
-            help="gaussian, binomial, poisson, gamma, inverse_gaussian, tweedie, negative_binomial, quasipoisson, "
-            "quasibinomial or multinomial.",
+            help="gaussian, binomial, poisson, gamma, inverse_gaussian, tweedie, "
+            "negative_binomial, quasipoisson, quasibinomial or multinomial.",
         ),
     ] = "gaussian",
     theta: Annotated[
@@ -143,7 +144,8 @@ def fit(
         str | None,
         Option(
             metavar="NAME",
-            help="identity, log, logit, probit, cloglog, cauchit, inverse, inverse_squared, sqrt or softplus.",
+            help="identity, log, logit, probit, cloglog, cauchit, inverse, inverse_squared, "
+            "sqrt or softplus.",
         ),
     ] = None,
     weights: Annotated[
@@ -178,12 +180,12 @@ def fit(
     \b
     jaxglm fit data.csv "y ~ x + g" --family poisson --out model.npz
     """
-    from jaxglm.cli import configs, jobs, report, runs
+    from jaxglm.cli import configs, jobs, report
 
     given = {key: value for key, value in _given(context.params).items() if key in configs.KEYS}
     job = jobs.Job(configs.resolve(configs.anchored(given, Path.cwd()), changes or []), trust)
     if out is not None:
-        runs.check_target(out, job.files)
+        _check_target(out, job.files)
     outcome = job.run()
     shown = report.render(outcome, out, json)
     if out is not None:  # after the report, whose kind of errors the file then holds
@@ -237,14 +239,26 @@ def predict(
     jaxglm predict model.npz new.csv --out predictions.csv
     """
     from jaxglm import scan
-    from jaxglm.cli import predictions, runs
+    from jaxglm.cli import predictions
 
     rows = scan(data, **_given(reader))
     if out is not None:
-        runs.check_target(out, [model, *rows.files])
+        _check_target(out, [model, *rows.files])
     loaded = predictions.load(model, trust)
     with predictions.destination(out) as path:
-        predictions.write(loaded, rows, path, kind, interval, errors, offset, unseen)
+        request = predictions.Request(kind, interval, errors, offset, unseen)
+        predictions.write(loaded, rows, path, request)
+
+
+def _check_target(out: Path, inputs: Iterable[Path]) -> None:
+    """Refuse an output file now, and not after the work."""
+    out = out.expanduser()
+    if out.exists() and any(out.samefile(path.expanduser()) for path in inputs):
+        raise ValueError(
+            f"--out '{out}' is one of the inputs, which it would overwrite. Choose another name."
+        )
+    if out.is_dir() or not out.parent.is_dir():
+        raise ValueError(f"--out must name a file in a folder that exists, not '{out}'.")
 
 
 def _given(options: dict[str, Any]) -> dict[str, Any]:

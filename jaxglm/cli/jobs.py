@@ -1,8 +1,7 @@
-"""From a resolved config to a result: read the columns that it uses, and call the right verb."""
+"""From a resolved config to a result: read the columns that it uses, and fit."""
 
 import time
 from dataclasses import dataclass
-from typing import Any
 
 import jaxglm
 from jaxglm import Fit, Fits, Sweep
@@ -10,13 +9,14 @@ from jaxglm.cli import cache
 from jaxglm.cli.configs import BATCH, READER, Config
 from jaxglm.cli.keywords import keywords
 from jaxglm.errors import unknown
-from jaxglm.inputs.schema import PER_ROW
+from jaxglm.inputs.streaming import select_columns
 from jaxglm.results.record import KINDS
-from jaxglm.tables.formulas import check_formula, syntax
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """What a job made, and how long it took."""
+
     result: Fit | Fits | Sweep
     errors: str | None  # the kind of standard error
     seconds: float
@@ -30,11 +30,12 @@ class Outcome:
 
 
 class Job:
-    """A checked config with its files opened. No rows are read until `run`."""
+    """A checked config with its `files` opened. No rows are read until `run`."""
 
     def __init__(self, config: Config, trust: bool) -> None:
         cache.enable()
-        self.config, self._keywords = config, keywords(config, trust)
+        self.config = config
+        self._keywords = keywords(config, trust)
         _check_errors(config)
         reader = {key: config[key] for key in READER if key in config}
         self._scan = jaxglm.scan(config["data"], **reader)
@@ -42,42 +43,42 @@ class Job:
         if "validation" in config:
             self._keywords["validation"] = jaxglm.scan(config["validation"], **reader)
             self.files += self._keywords["validation"].files
-
-        # Checked against the whole header, so that a mistyped name is answered with the nearest real one.
-        self._formula = check_formula(config["formula"], self._scan.columns, trust)
+        self._selection = select_columns(
+            config["formula"],
+            self._scan,
+            self._named("weights", "freq_weights", "offset", *BATCH),
+            self._named("clusters", "cv"),
+            self._keywords["family"],
+            trust,
+        )
 
     def _named(self, *keys: str) -> list[str]:
         """The columns that these keys name."""
-        values = (self.config.get(key) for key in keys)
-        items = (
-            item for value in values for item in (value if isinstance(value, list) else [value])
-        )
+        items: list[object] = []
+        for value in map(self.config.get, keys):
+            items += value if isinstance(value, list) else [value]
         return [item for item in items if isinstance(item, str)]
 
-    def _frame(self) -> Any:
-        formula, header = self._formula, self._scan.columns
-        labels = [*syntax.text_columns(formula.text), *self._named("clusters", "cv")]
-        if self._keywords["family"].name == "multinomial" and formula.response:
-            labels += formula.columns([formula.response])
-        used = [
-            *syntax.referenced_columns(formula.text, header),
-            *self._named(*PER_ROW, *BATCH, "cv"),
-        ]
-        return self._scan.read(used or header[:1], text=labels)
-
     def run(self) -> Outcome:
-        started, config, keywords = time.perf_counter(), self.config, dict(self._keywords)
-        rows: Any = self._scan if config.get("stream") else self._frame()
-        verb: Any = jaxglm.sweep if "grid" in config else jaxglm.fit
-        if self._named(*BATCH):
-            verb = jaxglm.fit_many
-            for key in ("weights", "offset"):
-                if isinstance(config.get(key), list) and self._named(
-                    key
-                ):  # a column for each model
-                    keywords[key] = rows[config[key]]
-        result = verb(config["formula"], rows, **keywords)
-        return Outcome(result, config.get("errors"), time.perf_counter() - started)
+        """Read the rows, and fit."""
+        started = time.perf_counter()
+        result = self._fit()
+        return Outcome(result, self.config.get("errors"), time.perf_counter() - started)
+
+    def _fit(self) -> Fit | Fits | Sweep:
+        formula = self.config["formula"]
+        fit = jaxglm.sweep if "grid" in self.config else jaxglm.fit
+        if self.config.get("stream"):
+            return fit(formula, self._scan, **self._keywords)
+        frame = self._scan.read(self._selection.columns, text=self._selection.text)
+        if not self._named(*BATCH):
+            return fit(formula, frame, **self._keywords)
+        per_model = {
+            key: frame[self.config[key]]
+            for key in ("weights", "offset")
+            if isinstance(self.config.get(key), list) and self._named(key)
+        }
+        return jaxglm.fit_many(formula, frame, **self._keywords | per_model)
 
 
 def _check_errors(config: Config) -> None:

@@ -5,20 +5,14 @@ import inspect
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
 
-import optax
+import jax
+from jax.typing import ArrayLike
 
 from jaxglm.cli.configs import BATCH, FAMILY, FIT, SWEEP, Config
 from jaxglm.errors import unknown
 from jaxglm.families import Family, as_family, as_link
 from jaxglm.inputs.grid import expand
 from jaxglm.inputs.options import SECOND_ORDER, Options
-from jaxglm.solvers.optimizers import as_builder, hyperparameters
-
-SCHEDULES = {
-    name.removesuffix("_schedule"): function
-    for name, function in vars(optax.schedules).items()
-    if inspect.isfunction(function) and not name.startswith("inject")
-}
 
 
 def _check_names(what: str, names: Iterable[str], known: Collection[str]) -> None:
@@ -27,20 +21,29 @@ def _check_names(what: str, names: Iterable[str], known: Collection[str]) -> Non
             raise unknown(what, name, known)
 
 
+def _schedules() -> dict[str, Callable[..., Any]]:
+    import optax
+
+    return {
+        name.removesuffix("_schedule"): function
+        for name, function in vars(optax.schedules).items()
+        if inspect.isfunction(function) and not name.startswith("inject")
+    }
+
+
 class Schedule:
     """An optax schedule from a table, which shows as that table's contents in a sweep's results."""
 
-    def __init__(self, schedule: Any, **arguments: Any) -> None:
+    def __init__(self, schedule: object, **arguments: object) -> None:
+        known = _schedules()
         name = str(schedule).removesuffix("_schedule")
-        if name not in SCHEDULES:
-            raise unknown("schedule", schedule, SCHEDULES)
-        _check_names(
-            f"argument of {name}:", arguments, inspect.signature(SCHEDULES[name]).parameters
-        )
-        self._function: Callable = SCHEDULES[name](**arguments)
-        self._text = f"{name}({', '.join(f'{key}={value}' for key, value in arguments.items())})"
+        _check_names("schedule", [name], known)
+        _check_names(f"argument of {name}:", arguments, inspect.signature(known[name]).parameters)
+        self._function = known[name](**arguments)
+        settings = ", ".join(f"{key}={value}" for key, value in arguments.items())
+        self._text = f"{name}({settings})"
 
-    def __call__(self, step: Any) -> Any:
+    def __call__(self, step: ArrayLike) -> jax.Array:
         return self._function(step)
 
     def __repr__(self) -> str:
@@ -61,10 +64,8 @@ def _built(value: Any) -> Any:
 
 
 def _family(config: Config) -> Family:
-    family, params = (
-        as_family(config["family"]),
-        {key: config[key] for key in FAMILY if key in config},
-    )
+    family = as_family(config["family"])
+    params = {key: config[key] for key in FAMILY if key in config}
     if idle := [key for key in params if key not in family.params]:
         raise ValueError(
             f"The {family.name} family has no {idle[0]}. Leave it out, or choose another family."
@@ -72,13 +73,15 @@ def _family(config: Config) -> Family:
     return type(family)(**params)
 
 
-def _solver(name: str, arguments: dict[str, Any]) -> Any:
+def _solver(name: str, arguments: dict[str, Any]) -> str | Callable[..., Any]:
     if name.lower() in SECOND_ORDER:
         if arguments:
             raise ValueError(
                 f"solver_args are for optax solvers such as 'adamw', not for solver={name!r}."
             )
         return name
+    from jaxglm.solvers.optimizers import as_builder, hyperparameters
+
     builder = as_builder(name)
     taken = [key for key in hyperparameters(builder) if key != "learning_rate"]
     _check_names(f"key in solver_args for {name}:", arguments, taken)
@@ -87,18 +90,17 @@ def _solver(name: str, arguments: dict[str, Any]) -> Any:
 
 
 def keywords(config: Config, trust: bool) -> dict[str, Any]:
-    """The keywords for the verb, checked as far as they can be without the data."""
-    shared: dict[str, Any] = {key: config[key] for key in FIT if key in config} | {
+    """The keywords of `fit`, `sweep` or `fit_many`, checked as far as they can be without data."""
+    shared = {key: config[key] for key in FIT if key in config}
+    shared |= {
         "family": _family(config),
         "solver": _solver(config["solver"], _built(config.get("solver_args", {}))),
         "learning_rate": _built(config.get("learning_rate")),
         "trust": trust,
         "context": {},
     }
-    options, own = (
-        Options.of(shared),
-        {key: _built(config[key]) for key in (*SWEEP, *BATCH) if key in config},
-    )
+    options = Options.of(shared)
+    own = {key: _built(config[key]) for key in (*SWEEP, *BATCH) if key in config}
     if "grid" in own:
         expand(own["grid"], options, options.family)
     if options.link is not None and options.link.lower() not in ("canonical", "softmax"):

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import pandas as pd
 
@@ -16,7 +16,18 @@ from jaxglm.cli import cache
 from jaxglm.tables.files import Scan, write_table
 
 
+class Request(NamedTuple):
+    """The options of `jaxglm predict` that say what to compute."""
+
+    kind: str
+    level: float | None  # of the confidence limits, if there are to be any
+    errors: str | None
+    offset: str | None
+    unseen: str
+
+
 def load(path: Path, trust: bool) -> Fit | Fits:
+    """The model in a file. A sweep stands for its best fit."""
     cache.enable()
     loaded = jaxglm.load(path, trust=trust)
     return loaded.best if isinstance(loaded, Sweep) else loaded
@@ -24,49 +35,52 @@ def load(path: Path, trust: bool) -> Fit | Fits:
 
 @contextmanager
 def destination(out: Path | None) -> Iterator[Path]:
-    """The file to write. Standard output gets a finished one, so that a failure prints no partial table."""
+    """The file to write. Standard output gets a finished one, so a failure prints no part of it."""
     if out is not None:
         yield out
         return
     with tempfile.TemporaryDirectory(prefix="jaxglm-") as folder:
-        yield (path := Path(folder, "predictions.csv"))
+        path = Path(folder, "predictions.csv")
+        yield path
         with open(path, "rb") as file:
             shutil.copyfileobj(file, sys.stdout.buffer)
 
 
-def write(
-    model: Fit | Fits,
-    rows: Scan,
-    out: Path,
-    kind: str,
-    level: float | None,
-    errors: str | None,
-    offset: Any,
-    unseen: str,
-) -> None:
-    if offset is not None and offset not in rows.columns:
-        with suppress(ValueError):
-            offset = float(offset)
-    if level is None and errors is not None:
+def write(model: Fit | Fits, rows: Scan, out: Path, request: Request) -> None:
+    """Write a row of predictions for each row of the files."""
+    if request.level is None and request.errors is not None:
         raise ValueError(
             "--errors chooses the standard errors of --interval, so it needs that too."
         )
-    if level is not None and (kind != "mean" or isinstance(model, Fits)):
+    if request.level is not None and (request.kind != "mean" or isinstance(model, Fits)):
         raise ValueError(
-            "--interval gives limits for the mean of one model: not for --kind link, nor for a batch."
+            "--interval gives limits for the mean of one model: not for --kind link, nor for a "
+            "batch."
         )
+    offset = _column_or_number(request.offset, rows)
+    if isinstance(model, Fit) and request.level is None:
+        model.predict(rows, request.kind, out=out, offset=offset, unseen=request.unseen)
+        return
+    batches = model.batches(rows, offset=offset)
+    write_table((_predicted(model, batch, offset, request) for batch in batches), out)
 
-    how = {"offset": offset, "unseen": unseen}
-    if isinstance(model, Fit) and level is None:
-        return model.predict(rows, kind, out=out, **how)
 
-    def predicted(batch: pd.DataFrame) -> pd.DataFrame:
-        values = model.predict(batch, kind, **how)
-        if isinstance(model, Fits):
-            labels = range(len(model)) if model.label is None else model.label
-            return pd.DataFrame(values, columns=[f"{kind}[{label}]" for label in labels])
-        assert level is not None
-        lower, upper = model.mean_interval(batch, level, kind=errors, **how).T
-        return pd.DataFrame({"mean": values, "lower": lower, "upper": upper})
+def _column_or_number(text: str | None, rows: Scan) -> str | float | None:
+    if text is not None and text not in rows.header([text]):
+        with suppress(ValueError):
+            return float(text)
+    return text
 
-    write_table(map(predicted, model.batches(rows, offset=offset)), out)
+
+def _predicted(
+    model: Fit | Fits, batch: pd.DataFrame, offset: str | float | None, request: Request
+) -> pd.DataFrame:
+    values = model.predict(batch, request.kind, offset=offset, unseen=request.unseen)
+    if isinstance(model, Fits):
+        labels = range(len(model)) if model.label is None else model.label
+        return pd.DataFrame(values, columns=[f"{request.kind}[{label}]" for label in labels])
+    assert request.level is not None
+    limits = model.mean_interval(
+        batch, request.level, kind=request.errors, offset=offset, unseen=request.unseen
+    )
+    return pd.DataFrame({"mean": values, "lower": limits[:, 0], "upper": limits[:, 1]})

@@ -14,21 +14,30 @@ from jaxglm.cli.jobs import Outcome
 ROWS = 12  # of a sweep's or a batch's table
 MODELS_SIDE_BY_SIDE = 6
 
+_ESTIMATES = ("coef", "std_errors", "deviance", "n_obs", "converged", "status", "n_iter", "classes")
+
 
 def render(outcome: Outcome, saved: Path | None, as_json: bool) -> str:
+    """The report of a job whose result is kept at `saved`, if anywhere."""
     return _json(outcome, saved) if as_json else _text(outcome, saved)
 
 
 def _text(outcome: Outcome, saved: Path | None) -> str:
-    result, model, parts = outcome.result, outcome.model, []
-    if isinstance(result, Sweep):
-        parts += _sweep(result)
+    parts = []
+    if isinstance(outcome.result, Sweep):
+        parts += _sweep(outcome.result)
+    model = outcome.model
     if isinstance(model, Fits):
         parts += _batch(model, outcome.errors)
     elif model is not None:
         parts.append(model.summary(outcome.errors))
-    footer = f"Device: {result.device}\nTime: {outcome.seconds:.2f} s to read, compile and fit"
-    return "\n\n".join([*parts, footer + (f"\nSaved: {saved}" if saved else "")])
+    footer = [
+        f"Device: {outcome.result.device}",
+        f"Time: {outcome.seconds:.2f} s to read, compile and fit",
+    ]
+    if saved:
+        footer.append(f"Saved: {saved}")
+    return "\n\n".join([*parts, "\n".join(footer)])
 
 
 def _table(frame: pd.DataFrame) -> str:
@@ -38,20 +47,16 @@ def _table(frame: pd.DataFrame) -> str:
 
 
 def _sweep(sweep: Sweep) -> list[str]:
-    table, title = (
-        sweep.table().drop(columns="converged").reset_index(),
-        f"Sweep of {len(sweep):,} points",
-    )
+    table = sweep.table().drop(columns="converged").reset_index()
+    title = f"Sweep of {len(sweep):,} points"
     if not sweep.has_best:
         return [
             f"{title}:\n{_table(table)}",
             "No point has a finite held-out score, so none is chosen as best.",
         ]
     if len(table) > ROWS:
-        table, title = (
-            table.iloc[np.argsort(sweep.mean_scores, kind="stable")[:ROWS]],
-            f"{title}, the best {ROWS}",
-        )
+        table = table.iloc[np.argsort(sweep.mean_scores, kind="stable")[:ROWS]]
+        title += f", the best {ROWS}"
     settings = ", ".join(
         f"{key} = {value:.6g}" if isinstance(value, float) else f"{key} = {value}"
         for key, value in sweep.best_params.items()
@@ -61,30 +66,19 @@ def _sweep(sweep: Sweep) -> list[str]:
 
 
 def _batch(fits: Fits, errors: str | None) -> list[str]:
-    """A whole row per model would not fit a screen, so this shows the candidate, or the first models' estimates."""
+    """The candidates, or the first models' estimates. A row per model would not fit a screen."""
     title = f"Formula: {fits.formula}\nFamily: {fits.family.name}, {fits.link} link\n"
     title += f"Models: {len(fits):,}, of which {fits.converged.sum():,} converged"
     if fits.names[-1] == "candidate" and fits.coef.ndim == 2:
-        return [
-            title,
-            _table(
-                fits.table(errors, term="candidate").drop(
-                    columns=["lower", "upper"], errors="ignore"
-                )
-            ),
-        ]
+        table = fits.table(errors, term="candidate")
+        return [title, _table(table.drop(columns=["lower", "upper"], errors="ignore"))]
     table = fits.table(errors)
-    estimates = table.set_index("name").filter(regex=r"^coef\[").head(MODELS_SIDE_BY_SIDE)
-    estimates = estimates.rename(columns=lambda name: name[len("coef[") : -1]).T.rename_axis(
-        index="term", columns=None
-    )
-    which = f" of the first {MODELS_SIDE_BY_SIDE} models" if len(fits) > MODELS_SIDE_BY_SIDE else ""
     facts = table[[name for name in table if "[" not in name]]
-    return [
-        title,
-        _table(facts),
-        f"Coefficients{which}:\n{_table(estimates.reset_index(allow_duplicates=True))}",
-    ]
+    by_model = table.set_index("name").filter(regex=r"^coef\[").head(MODELS_SIDE_BY_SIDE)
+    by_term = by_model.rename(columns=lambda name: name[len("coef[") : -1]).T
+    by_term = by_term.rename_axis(index="term", columns=None).reset_index(allow_duplicates=True)
+    which = f" of the first {MODELS_SIDE_BY_SIDE} models" if len(fits) > MODELS_SIDE_BY_SIDE else ""
+    return [title, _table(facts), f"Coefficients{which}:\n{_table(by_term)}"]
 
 
 def _json(outcome: Outcome, saved: Path | None) -> str:
@@ -102,18 +96,18 @@ def _json(outcome: Outcome, saved: Path | None) -> str:
 
 
 def _estimates(model: Fit | Fits | None, errors: str | None) -> dict[str, Any]:
-    content = dict.fromkeys(
-        ("coef", "std_errors", "deviance", "n_obs", "converged", "status", "n_iter", "classes")
-    )
     if model is None:
-        return content
-    content = {key: getattr(model, key) for key in content} | {
+        return dict.fromkeys(_ESTIMATES)
+    content = {key: getattr(model, key) for key in _ESTIMATES}
+    content |= {
         "std_errors": model.std_errors(errors) if np.any(model.has_std_errors) else None,
         "family": model.family.name,
         "family_params": dict(model.family.params),
         "link": model.link,
     }
-    return content | ({"models": model.label} if isinstance(model, Fits) else {})
+    if isinstance(model, Fits):
+        content["models"] = model.label
+    return content
 
 
 def _plain(value: Any) -> Any:

@@ -1,8 +1,8 @@
-"""Where results go: a run's folder and its files, without overwriting another run or an input."""
+"""Where results go: a run's folder and its files, without overwriting another run."""
 
 import itertools
 import platform
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -19,38 +19,15 @@ from jaxglm.cli.jobs import Outcome
 from jaxglm.errors import missing_extra
 from jaxglm.tables.files import write_table
 
-PACKAGES = (
-    "jaxglm",
-    "jax",
-    "jaxlib",
-    "optax",
-    "numpy",
-    "scipy",
-    "pandas",
-    "formulaic",
-    "duckdb",
-    "pyarrow",
-)
-
-
-def check_target(out: Path, inputs: Iterable[Path]) -> None:
-    """Refuse an output file now, and not after the work."""
-    out = out.expanduser()
-    if out.exists() and any(out.samefile(path.expanduser()) for path in inputs):
-        raise ValueError(
-            f"--out '{out}' is one of the inputs, which it would overwrite. Choose another name."
-        )
-    if out.is_dir() or not out.parent.is_dir():
-        raise ValueError(f"--out must name a file in a folder that exists, not '{out}'.")
+PACKAGES = "jaxglm jax jaxlib optax numpy scipy pandas formulaic duckdb pyarrow".split()
 
 
 def _numbered(name: str) -> Path:
     Path("runs").mkdir(exist_ok=True)
     for number in itertools.count(1):
         folder = Path("runs", f"{name}-{number:03}")
-        with suppress(
-            FileExistsError
-        ):  # creating is the test, so two runs at once get different folders
+        # Creating is the test, so that two runs at once get different folders.
+        with suppress(FileExistsError):
             folder.mkdir()
             break
     return folder
@@ -58,20 +35,19 @@ def _numbered(name: str) -> Path:
 
 def _taken(folder: Path) -> ValueError:
     return ValueError(
-        f"'{folder}' is not empty, and a run never overwrites. Give --out a new folder, or leave it out."
+        f"'{folder}' is not empty, and a run never overwrites. Give --out a new folder, or leave "
+        "it out."
     )
 
 
 @contextmanager
 def reserved(out: Path | None, name: str, checkpoint: str | None) -> Iterator[Path]:
-    """A folder that holds at most the checkpoint. Nothing is added until the fit ends, so a stopped run can resume."""
+    """A folder that holds at most the checkpoint, so that a run that was stopped can resume."""
     is_new = out is None or not out.expanduser().exists()
     folder = _numbered(name) if out is None else out.expanduser()
     folder.mkdir(parents=True, exist_ok=True)
-    if any(
-        checkpoint is None or entry.resolve() != Path(checkpoint).resolve()
-        for entry in folder.iterdir()
-    ):
+    allowed = None if checkpoint is None else Path(checkpoint).resolve()
+    if any(entry.resolve() != allowed for entry in folder.iterdir()):
         raise _taken(folder)
     try:
         yield folder
@@ -81,26 +57,30 @@ def reserved(out: Path | None, name: str, checkpoint: str | None) -> Iterator[Pa
 
 
 def write(folder: Path, config: Config, outcome: Outcome) -> None:
-    result, versions = outcome.result, {name: version(name) for name in PACKAGES}
-    provenance = {"device": result.device, "python": platform.python_version(), **versions}
-    try:
-        with open(
-            folder / "config.toml", "xb"
-        ) as file:  # another run may have been given the same --out meanwhile
-            tomli_w.dump(config | {PROVENANCE: provenance}, file)
-    except FileExistsError:
-        raise _taken(folder) from None
-
+    """Write a finished run's config, tables, model and plots."""
+    result = outcome.result
+    _write_config(folder, config, result.device)
     try:
         if isinstance(result, Sweep):
             _write_table(result.table(), folder / "table.csv")
         if outcome.model is not None:
             name = "best.csv" if isinstance(result, Sweep) else "table.csv"
             _write_table(outcome.model.table(outcome.errors), folder / name)
-    finally:  # after the tables, so that it holds their kind of errors; and even without them, for the fit was costly
+    finally:
+        # After the tables, so that it holds their kind of errors; and even if they failed.
         result.save(folder / "model.npz")
     if not isinstance(result, Fits):
         _write_plots(result, folder)
+
+
+def _write_config(folder: Path, config: Config, device: str) -> None:
+    provenance = {"device": device, "python": platform.python_version()}
+    provenance |= {name: version(name) for name in PACKAGES}
+    try:
+        with open(folder / "config.toml", "xb") as file:
+            tomli_w.dump(config | {PROVENANCE: provenance}, file)
+    except FileExistsError:  # another run was given the same --out meanwhile
+        raise _taken(folder) from None
 
 
 def _write_table(table: pd.DataFrame, path: Path) -> None:
@@ -110,7 +90,8 @@ def _write_table(table: pd.DataFrame, path: Path) -> None:
 
 def _write_plots(result: Fit | Sweep, folder: Path) -> None:
     if find_spec("matplotlib") is None:
-        return note("Note", str(missing_extra("Drawing the plots", "matplotlib", "plot")))
+        note("Note", missing_extra("Drawing the plots", "matplotlib", "plot"))
+        return
     from jaxglm import plots
 
     for kind in plots.kinds(result):

@@ -10,8 +10,14 @@ import numpy as np
 from jaxglm.design.matrix import Matrix
 from jaxglm.design.placement import SMALL_BYTES
 
+Array = np.ndarray | jax.Array
+RowNumbers = np.ndarray | range | None  # the user's number for each row, if it is not its position
 
-def is_sparse(x: Any) -> bool:
+_REMEDY = "Drop that row or fill in a finite value."
+
+
+def is_sparse(x: object) -> bool:
+    """Whether this is a SciPy sparse matrix, without importing SciPy to find out."""
     return "scipy.sparse" in sys.modules and sys.modules["scipy.sparse"].issparse(x)
 
 
@@ -28,15 +34,21 @@ def as_numbers(values: Any, argument: str) -> Any:
     try:
         array = np.asarray(values)
         if array.dtype.kind in "OV":
-            pandas = sys.modules.get("pandas")
-            array = (np.where(pandas.isna(array), np.nan, array) if pandas else array).astype(float)
+            array = _gaps_as_nan(array).astype(float)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{argument} must be a rectangular array of numbers: {error}.") from None
     if array.dtype.kind not in "fiub":
         raise ValueError(
-            f"{argument} must hold real numbers, not {array.dtype}. For text columns, pass a data frame."
+            f"{argument} must hold real numbers, not {array.dtype}. For text columns, pass a data "
+            "frame."
         )
-    return array if array.dtype.isnative and array.itemsize <= 8 else array.astype(float)
+    is_usual = array.dtype.isnative and array.itemsize <= np.dtype(float).itemsize
+    return array if is_usual else array.astype(float)
+
+
+def _gaps_as_nan(array: np.ndarray) -> np.ndarray:
+    pandas = sys.modules.get("pandas")
+    return np.where(pandas.isna(array), np.nan, array) if pandas else array
 
 
 def as_matrix(x: Any, argument: str = "X") -> Matrix:
@@ -61,18 +73,13 @@ def as_matrix(x: Any, argument: str = "X") -> Matrix:
 
 
 def check_matrix(
-    matrix: Matrix,
-    names: Sequence[str],
-    rows: np.ndarray | range | None = None,
-    argument: str = "X",
+    matrix: Matrix, names: Sequence[str], rows: RowNumbers = None, argument: str = "X"
 ) -> None:
-    """Refuse NaN and infinity. `rows` holds the user's number for each row."""
+    """Refuse NaN and infinity."""
     if found := matrix.first_non_finite():
         row, column, value = found
         where = f"row {row if rows is None else rows[row]}, column {column} ({names[column]!r})"
-        raise ValueError(
-            f"{argument} has {_spelled(value)} in {where}. Drop that row or fill in a finite value."
-        )
+        raise ValueError(f"{argument} has {_spelled(value)} in {where}. {_REMEDY}")
 
 
 def _spelled(value: float) -> str:
@@ -86,7 +93,7 @@ def per_row(values: Any, argument: str, n_rows: int, wide: bool = False) -> Any:
         return np.full(n_rows, array)
     if array.ndim == 2 and array.shape[1] == 1 and not wide:
         array = array[:, 0]
-    if not 1 <= array.ndim <= 1 + wide:
+    if array.ndim not in ((1, 2) if wide else (1,)):
         remedy = " For several responses, use fit_many." if argument == "y" else ""
         raise ValueError(
             f"{argument} must have one value per row, but has shape {array.shape}.{remedy}"
@@ -96,39 +103,38 @@ def per_row(values: Any, argument: str, n_rows: int, wide: bool = False) -> Any:
 
 
 def check_length(length: int, argument: str, n_rows: int) -> None:
+    """Refuse an argument that has not one entry for each row of X."""
     if length != n_rows:
         raise ValueError(
             f"{argument} has {length} rows, but X has {n_rows}. Their lengths must match."
         )
 
 
-def locate(bad: Any, values: Any, rows: np.ndarray | range | None) -> tuple[str, float]:
+def locate(bad: Array, values: Array, rows: RowNumbers) -> tuple[str, float]:
     """The place of the first bad entry, in words, and its value."""
-    at = tuple(np.argwhere(np.asarray(bad))[0])
-    place = f"row {at[0] if rows is None else rows[at[0]]}" + "".join(
-        f", column {k}" for k in at[1:]
-    )
-    return place, float(values[at])
+    row, *columns = np.argwhere(np.asarray(bad))[0]
+    words = [f"row {row if rows is None else rows[row]}", *(f"column {k}" for k in columns)]
+    return ", ".join(words), float(values[row, *columns])
 
 
-def finite_range(
-    values: Any, argument: str, rows: np.ndarray | range | None = None
-) -> tuple[float, float]:
+def finite_range(values: Array, argument: str, rows: RowNumbers = None) -> tuple[float, float]:
     """The least and the greatest value, all of which must be finite."""
     if not values.size:
         return np.inf, -np.inf
-    low, high = float(values.min()), float(values.max())
+    low = float(values.min())
+    high = float(values.max())
     if not -np.inf < low <= high < np.inf:
         place, value = locate(~np.isfinite(values), values, rows)
-        raise ValueError(
-            f"{argument} has {_spelled(value)} in {place}. Drop that row or fill in a finite value."
-        )
+        raise ValueError(f"{argument} has {_spelled(value)} in {place}. {_REMEDY}")
     return low, high
 
 
-def check_weights(values: Any, argument: str, rows: np.ndarray | range | None = None) -> None:
-    if finite_range(values, argument, rows)[0] < 0:
+def check_weights(values: Array, argument: str, rows: RowNumbers = None) -> None:
+    """Refuse weights that are negative or not finite."""
+    low, _ = finite_range(values, argument, rows)
+    if low < 0:
         place, value = locate(values < 0, values, rows)
         raise ValueError(
-            f"{argument} has the negative value {value:g} in {place}. Weights must be zero or positive."
+            f"{argument} has the negative value {value:g} in {place}. Weights must be zero or "
+            "positive."
         )

@@ -1,4 +1,4 @@
 """Adapters from frames, formulas and files to the columns of a design.
 
-`formulas` builds on `frames`. `files` only yields frames, and imports neither.
+`formulas` builds on `frames`. `files` yields frames, and knows nothing of formulas.
 """

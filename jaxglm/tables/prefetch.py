@@ -3,23 +3,27 @@
 import queue
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 T = TypeVar("T")
 
+_JOIN_SECONDS = 2  # long enough to finish an item, without hanging on a stuck one
+
 
 def prefetch(iterator: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
-    """The same items, made in a background thread that stays at most `depth` ahead. Its errors are raised here."""
-    ready: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-    room, stopped = threading.Semaphore(depth), threading.Event()
+    """The same items, made by a thread that stays at most `depth` ahead. Its errors come here."""
+    ready: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
+    room = threading.Semaphore(depth)
+    stopped = threading.Event()
 
     def work(items: Iterator[T]) -> None:
         try:
             while room.acquire() and not stopped.is_set():
-                ready.put((next(items), None))
-            getattr(items, "close", lambda: None)()
+                ready.put((next(items),))
+            if isinstance(items, Generator):
+                items.close()
         except BaseException as error:
-            ready.put((None, error))
+            ready.put(error)
 
     worker = threading.Thread(
         target=work, args=(iter(iterator),), name="jaxglm-prefetch", daemon=True
@@ -27,14 +31,14 @@ def prefetch(iterator: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
     worker.start()
     try:
         while True:
-            item, error = ready.get()
-            if isinstance(error, StopIteration):
+            message = ready.get()
+            if isinstance(message, StopIteration):
                 return
-            if error is not None:
-                raise error
+            if isinstance(message, BaseException):
+                raise message
             room.release()
-            yield item
+            yield message[0]
     finally:
         stopped.set()
         room.release()
-        worker.join(timeout=2)  # long enough to finish an item, without hanging on a stuck one
+        worker.join(timeout=_JOIN_SECONDS)

@@ -4,55 +4,40 @@ A sample would miss the one `#DIV/0!` or 1.5 far down a file, so nothing here sa
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxglm.tables.files.kinds import Column, Kind
+from jaxglm.tables.files.options import GROUPING, Options
+from jaxglm.tables.frames.series import LONG_DIGITS
 
-MISSING = ("NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NAN", "null", "NULL", r"\N")
+# Evaluates an SQL aggregate over a column's cleaned cells `v` and their row numbers `n`.
+Ask = Callable[[str], Any]
 
-# Each decimal mark, with the thousands marks that go with it.
-_GROUPING = {".": ",'’ \u00a0\u202f", ",": ".'’ \u00a0\u202f"}
 _SIGNS = r"(?:[-+−()%‰'\p{Sc}\pZ]|USD|EUR|GBP|CHF|R\$|kr)*"
-_AMOUNT = (
-    rf"{_SIGNS}[.,]?\pN+(?:,\d\d)*(?:[.,'’\pZ]\d{{3}})*(?:[.,．]\pN*)?(?:[eE][-+]?\d+)?{_SIGNS}"
-)
-_MEASURE = (
-    r"[-+<>~]?\d+[.,]\d+\pZ?[\pL°/²³]{0,5}"  # 2.5 kg; a whole number with a unit is often a label
-)
+_DIGITS = r"[.,]?\pN+(?:,\d\d)*(?:[.,'’\pZ]\d{3})*(?:[.,．]\pN*)?(?:[eE][-+]?\d+)?"
+_MEASURE = r"[-+<>~]?\d+[.,]\d+\pZ?[\pL°/²³]{0,5}"  # 2.5 kg; but 2 kg is often a label
+_DRESSED = f"{_SIGNS}{_DIGITS}{_SIGNS}|{_MEASURE}"
 _PLACEHOLDER = r"#[A-Z/0]+[!?]|[^\pL\pN]+"  # a spreadsheet's error, or a dash or dot for "no value"
+_LONG = rf"[-+]?\d{{1,{LONG_DIGITS}}}"
+_HAS_MARK = "regexp_matches(v, '[.,]')"
+
+_PADDING = " \t\r\n\u00a0\u202f"
+_LARGEST_INTEGER = "9e18"  # which is safely below 2**63
+_SQL_TYPES = {"integer": "BIGINT", "boolean": "BOOLEAN", "text": "VARCHAR", "long": "VARCHAR"}
 
 
-@dataclass(frozen=True)
-class Options:
-    """How to read delimited text. `scan` describes the fields."""
+class Counts(NamedTuple):
+    """What `tally` finds in a column."""
 
-    decimal: str | None = None
-    thousands: str | None = None
-    encoding: str | None = None
-    separator: str | None = None
-    skip: int | None = None
-    missing: tuple[str, ...] = MISSING
-
-    def __post_init__(self) -> None:
-        if not self.marks:
-            raise ValueError(
-                f"Cannot read numbers with decimal={self.decimal!r} and thousands={self.thousands!r}. decimal is "
-                "'.' or ','; thousands is the other one, a space or an apostrophe."
-            )
-        if self.separator is not None and len(self.separator) != 1:
-            raise ValueError(f"separator must be one character, not {self.separator!r}.")
-        if self.skip is not None and self.skip < 0:
-            raise ValueError(f"skip is the number of rows above the header, not {self.skip!r}.")
-
-    @property
-    def marks(self) -> list[str]:
-        """The decimal marks that these options allow."""
-        return [
-            m
-            for m, groups in _GROUPING.items()
-            if self.decimal in (None, m) and self.thousands in (None, *groups)
-        ]
+    rows: int = 0
+    filled: int = 0
+    plain: int = 0  # numbers as programs write them
+    whole: bool = False  # whether those all fit an integer
+    huge: bool = False  # whether any is too large for one
+    boolean: int = 0
+    dressed: int = 0  # numbers with marks, signs or units
+    placeholder: int = 0
+    one_word: bool = False  # whether the cells that are not plain are all the same
 
 
 def literal(text: str) -> str:
@@ -60,41 +45,50 @@ def literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
+def trimmed(cell: str) -> str:
+    """SQL for a raw cell without its padding."""
+    # DuckDB trims only spaces unless it is given characters, and then it is much slower.
+    unusual = f"contains({cell}, chr(9)) OR contains({cell}, chr(10))"
+    return f"CASE WHEN {unusual} THEN trim({cell}, {literal(_PADDING)}) ELSE trim({cell}) END"
+
+
 def cleaned(cell: str, options: Options) -> str:
     """SQL for a raw cell without its padding, and NULL where it is missing."""
     missing = ", ".join(map(literal, ("", *options.missing)))
-    return f"CASE WHEN trim({cell}) NOT IN ({missing}) THEN trim({cell}) END"
+    return f"CASE WHEN {trimmed(cell)} NOT IN ({missing}) THEN {trimmed(cell)} END"
 
 
 def _converted(cell: str, kind: Kind, mark: str | None) -> str:
-    """SQL for a cleaned cell as a value of this kind."""
-    if kind in ("integer", "float") and mark:
-        cell = f"translate({cell}, {literal(mark + '−' + _GROUPING[mark])}, '.-')"
-    sql_type = {"integer": "BIGINT", "boolean": "BOOLEAN", "text": "VARCHAR"}.get(kind, "DOUBLE")
-    return f"TRY_CAST({cell} AS {sql_type})"
+    """SQL for a cleaned cell as a value of this kind. Long numbers are left for Arrow to parse."""
+    if kind in ("integer", "long", "float") and mark:
+        cell = f"translate({cell}, {literal(mark + '−' + GROUPING[mark])}, '.-')"
+    return f"TRY_CAST({cell} AS {_SQL_TYPES.get(kind, 'DOUBLE')})"
 
 
 def value(cell: str, kind: Kind, column: Column, options: Options) -> str:
     """SQL for a raw cell of this column as a value of this kind."""
     careful = _converted(cleaned(cell, options), kind, column.mark)
-    if kind == "text" or column.mark or column.has_missing:
+    if kind in ("text", "long") or column.mark or column.has_missing:
         return careful
-    return (
-        f"coalesce({_converted(cell, kind, None)}, {careful})"  # cleaning costs as much as parsing
-    )
+    quick = _converted(cell, kind, None)  # cleaning costs as much as parsing
+    return f"coalesce({quick}, {careful})"
 
 
 def _whole(number: str) -> str:
-    return f"bool_and({number} = trunc({number}) AND abs({number}) < 9e18)"
+    return f"bool_and({number} = trunc({number}) AND abs({number}) < {_LARGEST_INTEGER})"
+
+
+def _matches(cell: str, pattern: str) -> str:
+    return f"regexp_full_match({cell}, {literal(pattern)})"
 
 
 def _fits(cell: str, mark: str) -> str:
     """SQL for whether a cell is a number written with this decimal mark."""
-    digits = rf"\d+|[1-9]\d{{0,2}}(?:[{_GROUPING[mark]}]\d{{3}})+"
+    digits = rf"\d+|[1-9]\d{{0,2}}(?:[{GROUPING[mark]}]\d{{3}})+"
     if mark == ".":
         digits += r"|[1-9]\d?(?:,\d\d)+,\d{3}"  # lakh and crore
-    pattern = rf"[-+−]?(?:(?:(?:{digits})(?:[{mark}]\d*)?|[{mark}]\d+)(?:[eE][-+]?\d+)?|[iI]nf)"
-    return f"regexp_full_match({cell}, {literal(pattern)})"
+    mantissa = rf"(?:{digits})(?:[{mark}]\d*)?|[{mark}]\d+"
+    return _matches(cell, rf"[-+−]?(?:(?:{mantissa})(?:[eE][-+]?\d+)?|[iI]nf)")
 
 
 def plain(cell: str, options: Options) -> str:
@@ -106,67 +100,75 @@ def plain(cell: str, options: Options) -> str:
 
 
 def tally(cell: str, number: str) -> str:
-    """SQL for the counts that `judge` needs, from a cleaned cell and its `plain` value."""
+    """SQL for the fields of `Counts`, from a cleaned cell and its `plain` value."""
     other = f"CASE WHEN {number} IS NULL THEN {cell} END"
     return f"""{{
-        rows: count(*), filled: count({cell}), plain: count({number}), whole: {_whole(number)},
+        rows: count(*),
+        filled: count({cell}),
+        plain: count({number}),
+        whole: {_whole(number)},
+        huge: bool_or(abs({number}) >= {_LARGEST_INTEGER}),
         boolean: count(CASE WHEN lower({other}) IN ('true', 'false') THEN 1 END),
-        dressed: count(CASE WHEN regexp_full_match({other}, {literal(_AMOUNT + "|" + _MEASURE)}) THEN 1 END),
-        placeholder: count(CASE WHEN regexp_full_match({other}, {literal(_PLACEHOLDER)}) THEN 1 END),
+        dressed: count(CASE WHEN {_matches(other, _DRESSED)} THEN 1 END),
+        placeholder: count(CASE WHEN {_matches(other, _PLACEHOLDER)} THEN 1 END),
         one_word: min({other}) = max({other})
     }}"""
 
 
-def judge(
-    counts: dict[str, Any], ask: Callable[[str], Any], options: Options, decimal_commas: bool
-) -> Column:
-    """Decide a column's kind from its `tally`.
+def judge(counts: Counts, ask: Ask, options: Options, decimal_commas: bool) -> Column:
+    """Decide what a column holds. `ask` costs a pass, so it is never called for a clean column.
 
-    `ask` evaluates an aggregate over the column's cells `v` and their row numbers `n`; it costs a pass, so clean
-    columns never call it. `decimal_commas` says that the file has some, which makes 1.234 ambiguous.
+    `decimal_commas` says that the file has some, which makes 1.234 ambiguous.
     """
-    filled = counts["filled"]
-    has_missing = filled < counts["rows"]
-    if not filled:
+    has_missing = counts.filled < counts.rows
+    if not counts.filled:
         return Column("empty", has_missing)
-    if counts["boolean"] == filled:
+    if counts.boolean == counts.filled:
         return Column("boolean", has_missing)
-    if counts["plain"] == filled and not (decimal_commas and len(options.marks) > 1):
-        return Column("integer" if counts["whole"] else "float", has_missing)
-    numbers = counts["plain"] + counts["dressed"]
-    if not numbers or (2 * (numbers + counts["placeholder"]) < filled and not counts["one_word"]):
+    if counts.plain == counts.filled:
+        if counts.huge and ask(f"bool_and({_matches('v', _LONG)})"):
+            return Column("long", has_missing)
+        if not (decimal_commas and len(options.marks) > 1):
+            return Column(_number_kind(counts.whole), has_missing)
+    numbers = counts.plain + counts.dressed
+    mostly_words = 2 * (numbers + counts.placeholder) < counts.filled
+    if not numbers or (mostly_words and not counts.one_word):
         return Column("text", has_missing)
+    return _judge_marks(counts, ask, options)
 
-    def faulty(condition: str, cause: str) -> Column:
-        def fault() -> str:
-            row, cell = ask(f"arg_min((n, v), n) FILTER ({condition})")
-            return f"has {cell!r} in data row {row}, {cause} If the column holds categories, write it in C(...)."
 
-        return Column("text", has_missing, fault=fault)
+def _number_kind(whole: bool) -> Kind:
+    return "integer" if whole else "float"
 
-    values = {mark: _converted("v", "float", mark) for mark in options.marks}
-    readings = ", ".join(
-        f"(count(v) FILTER ({_fits('v', m)}), {_whole(values[m])})" for m in options.marks
+
+def _judge_marks(counts: Counts, ask: Ask, options: Options) -> Column:
+    """Decide on a column that looks numeric, by the decimal marks that fit all its cells."""
+    has_missing = counts.filled < counts.rows
+    fitting = ", ".join(f"count(v) FILTER ({_fits('v', mark)})" for mark in options.marks)
+    whole = ", ".join(_whole(_converted("v", "float", mark)) for mark in options.marks)
+    n_fitting, are_whole, is_marked = ask(f"([{fitting}], [{whole}], bool_or({_HAS_MARK}))")
+    best = n_fitting.index(max(n_fitting))
+    mark = options.marks[best]
+    if n_fitting.count(counts.filled) > 1 and is_marked:
+        cause = "where the mark is ambiguous. Pass decimal='.' or decimal=','."
+        return Column("text", has_missing, fault=_fault(ask, _HAS_MARK, cause))
+    if n_fitting[best] == counts.filled:
+        return Column(_number_kind(are_whole[best]), has_missing, mark)
+    if counts.plain == counts.filled:
+        return Column(_number_kind(counts.whole), has_missing)
+    cause = (
+        "which is not a number although the column looks numeric. Correct the cell (no units, $ or "
+        "% signs), name its marks with decimal= and thousands=, or list it in missing=."
     )
-    found, marked = ask(f"([{readings}], bool_or(regexp_matches(v, '[.,]')))")
-    fitting = [
-        (m, whole)
-        for m, (count, whole) in zip(options.marks, found, strict=True)
-        if count == filled
-    ]
-    if len(fitting) > 1 and marked:
-        return faulty(
-            "regexp_matches(v, '[.,]')",
-            "where the mark is ambiguous. Pass decimal='.' or decimal=','.",
+    return Column("text", has_missing, fault=_fault(ask, f"NOT {_fits('v', mark)}", cause))
+
+
+def _fault(ask: Ask, condition: str, cause: str) -> Callable[[], str]:
+    def describe() -> str:
+        row, cell = ask(f"arg_min((n, v), n) FILTER ({condition})")
+        return (
+            f"has {cell!r} in data row {row}, {cause} "
+            "If the column holds categories, write it in C(...)."
         )
-    if fitting:
-        mark, whole = fitting[0]
-        return Column("integer" if whole else "float", has_missing, mark)
-    if counts["plain"] == filled:
-        return Column("integer" if counts["whole"] else "float", has_missing)
-    likeliest = max(options.marks, key=lambda m: found[options.marks.index(m)][0])
-    return faulty(
-        f"NOT {_fits('v', likeliest)}",
-        "which is not a number although the column looks numeric. Correct the cell (no units, $ or % signs), "
-        "name its marks with decimal= and thousands=, or list it in missing=.",
-    )
+
+    return describe

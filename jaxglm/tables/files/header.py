@@ -1,4 +1,4 @@
-"""What the first lines of delimited text show: its separator, its header and the names of its columns."""
+"""What the first lines of delimited text show: its separator, its header and its columns' names."""
 
 import csv
 import re
@@ -9,36 +9,38 @@ _SEPARATORS = "\t;,|"
 _NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,]*(e[-+]?\d+)?", re.IGNORECASE)
 _DECIMAL_COMMA = re.compile(r"[-+]?[\d.]+,(\d{1,2}|\d{4,})")
 
+UNNAMED = "Unnamed: {}"  # pandas' name for a column without a heading
+
 
 class Header(NamedTuple):
+    """The row that names the columns, and what the rows just below it are like."""
+
     separator: str
     skip: int  # the rows above the data, this one included
     width: int  # in cells, which may be more than there are names
     names: list[str]
     decimal_commas: bool  # whether the first rows of data have any
+    data_width: int  # their usual number of cells
 
 
 def find_header(lines: list[str], separator: str | None, skip: int | None) -> Header:
-    """The header among a file's first lines. The separator and the rows to skip are found where they are None."""
+    """The header among a file's first lines. The separator and `skip` are found if None."""
     separator = separator or _separator(lines)
     rows = _split(lines, separator)
     filled = [i for i in range(skip or 0, len(rows)) if any(rows[i])]
     if not filled:
         raise ValueError("it is empty.")
     index = _header_index(rows) if skip is None else filled[0]
+    data = rows[index + 1 :]
     used = max(map(_reach, rows[index:]))  # separators at the end of every line make no column
-    names = [name or f"Unnamed: {i}" for i, name in enumerate(rows[index][:used])]
-    decimal_commas = any(
-        _DECIMAL_COMMA.fullmatch(cell) for row in rows[index + 1 :] for cell in row
-    )
-    return Header(separator, index + 1, len(rows[index]), names, decimal_commas)
+    names = [name or UNNAMED.format(i) for i, name in enumerate(rows[index][:used])]
+    decimal_commas = any(_DECIMAL_COMMA.fullmatch(cell) for row in data for cell in row)
+    return Header(separator, index + 1, len(rows[index]), names, decimal_commas, _width(data))
 
 
 def _split(lines: list[str], separator: str) -> list[list[str]]:
-    return [
-        [cell.strip() for cell in row]
-        for row in csv.reader(lines, delimiter=separator, skipinitialspace=True)
-    ]
+    rows = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    return [[cell.strip() for cell in row] for row in rows]
 
 
 def _width(rows: list[list[str]]) -> int:
@@ -65,7 +67,7 @@ def _reach(row: list[str]) -> int:
 
 
 def _header_index(rows: list[list[str]]) -> int:
-    """The first row that spans the table, unless it holds numbers: then what precedes it is no title.
+    """The first row that spans the table. If that holds numbers, what precedes it is no title.
 
     DuckDB's sniffer is not asked, since it takes data rows for titles when rows are ragged.
     """

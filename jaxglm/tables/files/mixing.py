@@ -1,5 +1,6 @@
 """Recut and mix streams of tables."""
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -27,11 +28,11 @@ def interleave(
     rows: int,
     rng: np.random.Generator,
 ) -> Iterator[pa.Table]:
-    """Shuffled tables of about `rows` rows, to which each stream gives in proportion to its total.
+    """Shuffled tables of about `rows` rows, to which each stream gives in proportion to its size.
 
     So all streams run out together, and the end of a pass is as well mixed as its start.
     """
-    rounds = -(-sum(totals) // rows)
+    rounds = math.ceil(sum(totals) / rows)
     shares = np.diff(np.outer(totals, np.arange(rounds + 1)) // rounds)
     cut = [
         recut(stream, share[share > 0].tolist())

@@ -2,219 +2,177 @@
 
 import ast
 import builtins
-import copy
-import inspect
-from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import pandas as pd
 
-from jaxglm.errors import warn
-from jaxglm.tables.formulas.factors import Categories, Numbers, interpret
-from jaxglm.tables.formulas.names import FUNCTIONS
-from jaxglm.tables.formulas.syntax import Column, Formula, dotted
-from jaxglm.tables.frames import columns as cols
-
-
-class Call(NamedTuple):
-    """A call of a transform that learns from its data `x`, such as `center` or `bs`."""
-
-    key: str  # where its state is kept
-    factor: str
-    outermost: bool
-    function: Callable[..., Any]
-    x: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Its arguments by name, with the defaults, but without the data."""
-        bound = inspect.signature(self.function).bind(self.x, *self.args, **self.kwargs)
-        bound.apply_defaults()
-        return {
-            name: value
-            for name, value in list(bound.arguments.items())[1:]
-            if not name.startswith("_")
-        }
-
-    @property
-    def is_vector(self) -> bool:
-        return type(self.x) is np.ndarray and self.x.ndim == 1 and self.x.dtype == np.float64
+from jaxglm.tables.formulas import names, rewriting
+from jaxglm.tables.formulas.expressions import Column, columns_in
+from jaxglm.tables.formulas.factors import Categories, Factor, Numbers, interpret
+from jaxglm.tables.formulas.syntax import Formula
+from jaxglm.tables.formulas.transforms import Call, State
+from jaxglm.tables.frames.columns import Rows, check_contents, complete
+from jaxglm.tables.frames.series import as_numbers, has_labels, is_long, is_numeric, is_vector
 
 
-class Evaluated(NamedTuple):
-    """The factors' values in the `n_rows` rows at `kept`, and the calls that hold up the other factors."""
+@dataclass
+class Evaluated:
+    """The factors' values in `rows`, and the calls of transforms that hold up the other factors."""
 
-    values: dict[str, Numbers | Categories]
-    waiting: list[Call]
-    kept: np.ndarray | None
-    n_rows: int
+    rows: Rows
+    values: dict[str, Factor] = field(default_factory=dict)
+    waiting: list[Call] = field(default_factory=list)
+
+    def missing(self, factors: Sequence[str]) -> np.ndarray:
+        """Which rows are NaN in one of these factors, or in the data of a waiting call."""
+        missing = np.zeros(self.rows.n_rows, bool)
+        for factor in self.values.keys() & factors:
+            missing |= self.values[factor].missing()
+        for call in filter(self.is_per_row, self.waiting):
+            missing |= np.isnan(call.x)
+        return missing
+
+    def take(self, positions: np.ndarray) -> "Evaluated":
+        """The same for some of the rows."""
+        values = {factor: value.take(positions) for factor, value in self.values.items()}
+        waiting = [
+            call._replace(x=call.x[positions]) if self.is_per_row(call) else call
+            for call in self.waiting
+        ]
+        return Evaluated(self.rows.take(positions), values, waiting)
+
+    def is_per_row(self, call: Call) -> bool:
+        """Whether a call's data is one number for each of these rows."""
+        return call.is_vector and len(call.x) == self.rows.n_rows
 
 
 class _Wait(Exception):
     """Leaves an expression at a call whose turn has not come."""
 
+    def __init__(self, call: Call) -> None:
+        self.call = call
+
 
 class Evaluator:
     """Runs a formula's expressions, and keeps what its transforms have learned in `states`."""
 
-    def __init__(
-        self, formula: Formula, context: Mapping[str, Any], states: dict[str, dict[Any, Any]]
-    ):
-        self.formula, self.context, self.states = formula, dict(context), states
-        self._trees = {
-            text: _Prepare(tree).tree
-            for text, tree in formula.factors.items()
-            if not isinstance(tree, Column)
+    def __init__(self, formula: Formula, context: names.Context, states: dict[str, State]) -> None:
+        self.formula = formula
+        self.context = dict(context)
+        self.states = states
+        code = {
+            factor: tree for factor, tree in formula.factors.items() if not isinstance(tree, Column)
+        }
+        try:
+            self._trees = {f: rewriting.rewrite(tree, formula.legacy) for f, tree in code.items()}
+        except RecursionError:
+            raise ValueError(f"The formula {formula.text!r} is nested too deeply.") from None
+        self._functions = {f: names.names_in(tree) & names.FUNCTIONS for f, tree in code.items()}
+        self._handled_gaps = {
+            factor: rewriting.handled_gaps(tree)
+            for factor, tree in code.items()
+            if not formula.legacy
         }
 
     def evaluate(
         self,
-        factors: Iterable[str],
-        columns: dict[str, pd.Series],
-        n_rows: int,
+        factors: Sequence[str],
+        rows: Rows,
         usable: np.ndarray | None = None,
         *,
         contents: Mapping[str, str] | None = None,
         learn: bool = False,
         drop: bool = True,
     ) -> Evaluated:
-        """Evaluate in rounds. A transform runs only after the rows that are NaN so far have been dropped.
+        """Evaluate in rounds, so that a transform runs only once the NaN rows so far are dropped.
 
-        A transform without a state learns one from these rows if `learn`, and otherwise ends the evaluation.
+        A transform without a state learns one if `learn`, and otherwise ends the evaluation.
+        `contents` is what the columns held in the rows that were learned from, if there were any.
         """
-        columns, kept, n_rows = cols.complete(columns, n_rows, usable, contents)
-        todo, released = list(factors), set[str]()
-        values: dict[str, Numbers | Categories] = {}
-        waiting: list[Call] = []
-        while todo and n_rows:
-            waiting, missing = [], np.zeros(n_rows, bool)
-            for factor in todo:
-                try:
-                    values[factor] = self._factor(factor, columns, n_rows, released)
-                    if factor in self._trees:
-                        missing |= values[factor].missing()
-                except _Wait as wait:
-                    waiting.append(call := wait.args[0])
-                    if call.is_vector and len(call.x) == n_rows:
-                        missing |= np.isnan(call.x)
+        found = Evaluated(complete(rows, usable, self._optional_columns(factors)))
+        if contents is None:
+            self._check_bare_columns(factors, found.rows)
+        else:
+            check_contents(found.rows, contents)
+        released: set[str] = set()
+        while factors and found.rows.n_rows:
+            self._run_round(factors, found, released)
+            missing = found.missing([factor for factor in factors if factor in self._trees])
             if drop and missing.any():
-                rows = np.flatnonzero(~missing)
-                columns = (
-                    {name: cols.take(series, rows) for name, series in columns.items()}
-                    if waiting
-                    else {}
-                )
-                values = {factor: value.take(rows) for factor, value in values.items()}
-                waiting = [
-                    c._replace(x=c.x[rows]) if c.is_vector and len(c.x) == n_rows else c
-                    for c in waiting
-                ]
-                kept, n_rows = rows if kept is None else kept[rows], len(rows)
-            for call in waiting:
-                if call.key not in self.states and call.is_vector and np.isinf(call.x).any():
-                    raise ValueError(
-                        f"The term {call.factor!r} cannot learn from infinite values. Drop those rows."
-                    )
-            if not learn and any(call.key not in self.states for call in waiting):
+                found = found.take(np.flatnonzero(~missing))
+            unlearned = [call for call in found.waiting if call.key not in self.states]
+            _check_finite(unlearned)
+            if unlearned and not learn:
                 break
-            released.update(call.key for call in waiting)
-            todo = [call.factor for call in waiting]
-        return Evaluated(values, waiting, kept, n_rows)
+            released.update(call.key for call in found.waiting)
+            factors = [call.factor for call in found.waiting]
+        return found
 
-    def _factor(
-        self, factor: str, columns: Mapping[str, pd.Series], n_rows: int, released: set[str]
-    ) -> Any:
+    def _optional_columns(self, factors: Sequence[str]) -> set[str]:
+        """The columns whose missing values are dealt with by each of these that reads them."""
+        optional = set().union(*self._handled_gaps.values())
+        for factor in factors if optional else ():
+            read = set(columns_in([self.formula.factors[factor]]))
+            optional -= read - self._handled_gaps.get(factor, set())
+        return optional
+
+    def _check_bare_columns(self, factors: Sequence[str], rows: Rows) -> None:
+        """Refuse dates and the like, which are not numbers, nor labels unless in C(...)."""
+        for factor in factors:
+            tree = self.formula.factors[factor]
+            if isinstance(tree, Column):
+                has_labels(rows.columns[tree.id], f"Column {tree.id!r}")
+
+    def _run_round(self, factors: Sequence[str], found: Evaluated, released: set[str]) -> None:
+        found.waiting = []
+        for factor in factors:
+            try:
+                found.values[factor] = self._value(factor, found.rows, released)
+            except _Wait as wait:
+                found.waiting.append(wait.call)
+
+    def _value(self, factor: str, rows: Rows, released: set[str]) -> Factor:
         tree = self.formula.factors[factor]
         if isinstance(tree, Column):
-            series = columns[tree.id]
-            labelled = cols.has_labels(series, f"Column {tree.id!r}")
-            return Categories(series) if labelled else Numbers([cols.as_numbers(series)])
+            series = rows.columns[tree.id]
+            if factor == self.formula.response and is_long(series):  # they may be class labels
+                return Numbers([series.to_numpy(object)])
+            return Numbers([as_numbers(series)]) if is_numeric(series) else Categories(series)
 
-        def call(number: int, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call(number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
             if not getattr(function, "__is_stateful_transform__", False):
                 return function(*args, **kwargs)
             x = args[0]
-            if cols.is_vector(x) and cols.is_numeric(x):
+            if is_vector(x) and is_numeric(x):
                 x = np.asarray(x, np.float64)
             outermost = number == 0 and isinstance(tree, ast.Call)
             made = Call(f"{factor} #{number}", factor, outermost, function, x, args[1:], kwargs)
             if made.key not in released:
+                made.check_size()
                 raise _Wait(made)
-            return _transform(made, self.states.setdefault(made.key, {}))
+            return made.run(self.states.setdefault(made.key, {}))
 
-        def read(name: str, as_float: bool) -> pd.Series:
-            series = columns[name]
-            if series.dtype.kind not in "iu":
-                return series
-            return series.astype(
-                np.float64 if as_float else np.int64 if series.dtype.itemsize < 8 else series.dtype
-            )
-
-        names = {
-            **FUNCTIONS,
-            **self.context,
-            "__builtins__": builtins,
-            "__call": call,
-            "__read": read,
-        }
+        namespace = {name: names.function(name) for name in self._functions[factor]}
+        namespace |= self.context | rewriting.HELPERS
+        namespace |= {"__builtins__": builtins, rewriting.CALL: call}
+        namespace[rewriting.READ] = rows.columns.__getitem__
         try:
             with np.errstate(all="ignore"):  # a NaN drops its row, and the caller reports that
-                value = eval(compile(self._trees[factor], "<formula>", "eval"), names)
+                value = eval(compile(self._trees[factor], "<formula>", "eval"), namespace)
         except (_Wait, Warning):
             raise
         except Exception as error:
             raise ValueError(
                 f"Cannot evaluate the term {factor!r}. {type(error).__name__}: {error}"
             ) from error
-        return interpret(value, n_rows, f"The term {factor!r}")
+        return interpret(value, rows.n_rows, f"The term {factor!r}")
 
 
-def _transform(call: Call, state: dict[Any, Any]) -> Any:
-    kwargs = call.kwargs
-    if call.function is FUNCTIONS["bs"] and "extrapolation" not in kwargs and len(call.args) < 7:
-        # formulaic would refuse a new value that is beyond the training range. R warns, and goes on.
-        kwargs = {**kwargs, "extrapolation": "extend"}
-        low, high = state.get("lower_bound", -np.inf), state.get("upper_bound", np.inf)
-        if np.any((call.x < low) | (call.x > high)):
-            warn(
-                f"{call.factor} is extrapolated beyond its bounds, {low:g} to {high:g}. "
-                "Give it extrapolation='extend' or 'clip' to choose how, without this warning."
+def _check_finite(unlearned: list[Call]) -> None:
+    for call in unlearned:
+        if call.is_vector and np.isinf(call.x).any():
+            raise ValueError(
+                f"The term {call.factor!r} cannot learn from infinite values. Drop those rows."
             )
-    if call.function is FUNCTIONS["poly"] and not state and not call.settings["raw"]:
-        degree = call.settings["degree"]
-        if len(np.unique(call.x[:1000])) <= degree and len(np.unique(call.x)) <= degree:
-            raise ValueError("The degree must be less than the number of distinct values.")
-    return call.function(call.x, *call.args, **kwargs, _state=state)
-
-
-class _Prepare(ast.NodeTransformer):
-    """Route an expression's columns through `__read`, and its calls, numbered, through `__call`."""
-
-    def __init__(self, tree: ast.expr):
-        nodes = list(ast.walk(tree))
-        called = {
-            dotted(node.func).removeprefix("np.") for node in nodes if isinstance(node, ast.Call)
-        }
-        grows = called & {"power", "square", "poly"} or any(
-            isinstance(node, ast.Mult | ast.Pow) for node in nodes
-        )
-        # Products of integers overflow without a word. Inside C(...) they stay integers, which name the levels.
-        self.as_float, self.calls = bool(grows) and "C" not in called, 0
-        self.tree = ast.fix_missing_locations(ast.Expression(self.visit(copy.deepcopy(tree))))
-
-    def visit_Column(self, node: Column) -> ast.expr:
-        return ast.Call(
-            ast.Name("__read", ast.Load()), [ast.Constant(node.id), ast.Constant(self.as_float)], []
-        )
-
-    def visit_Call(self, node: ast.Call) -> ast.expr:
-        number, self.calls = self.calls, self.calls + 1
-        self.generic_visit(node)
-        return ast.Call(
-            ast.Name("__call", ast.Load()),
-            [ast.Constant(number), node.func, *node.args],
-            node.keywords,
-        )

@@ -1,6 +1,6 @@
 """Transforms' states and the caller's constants as JSON values, and back."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -8,8 +8,15 @@ import numpy as np
 
 from jaxglm.tables.frames.levels import Level
 
+_MAKERS: dict[str, Callable[[Any], object]] = {
+    "float": float,
+    "tuple": tuple,
+    "array": np.array,
+    "dict": dict,
+}
 
-def pack_constants(context: Mapping[str, Any]) -> dict[str, Any]:
+
+def pack_constants(context: Mapping[str, object]) -> dict[str, Any]:
     """Those of the caller's variables that are plain data, packed."""
     packed = {}
     for name, value in context.items():
@@ -18,8 +25,8 @@ def pack_constants(context: Mapping[str, Any]) -> dict[str, Any]:
     return packed
 
 
-def pack(value: Any) -> Any:
-    """As JSON values, keeping what JSON would lose: arrays, tuples, infinities and keys that are not text."""
+def pack(value: object) -> Any:
+    """As JSON, keeping what that would lose: arrays, tuples, infinities and keys of any type."""
     value = value.item() if isinstance(value, np.generic) else value
     if isinstance(value, float) and not np.isfinite(value):
         return {"float": str(value)}
@@ -39,10 +46,10 @@ def pack(value: Any) -> Any:
 
 
 def unpack(value: Any) -> Any:
+    """The value that `pack` was given."""
     if isinstance(value, list):
         return [unpack(item) for item in value]
     if isinstance(value, dict):
         [(kind, content)] = value.items()
-        makers: dict[str, Any] = {"float": float, "tuple": tuple, "array": np.array, "dict": dict}
-        return makers[kind](unpack(content))
+        return _MAKERS[kind](unpack(content))
     return value

@@ -2,36 +2,38 @@
 
 import ast
 import math
-import re
-from collections.abc import Collection, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from formulaic.errors import FormulaicError
-from formulaic.parser import DefaultFormulaParser
-from formulaic.parser.algos import tokenize
-
-from jaxglm.tables.frames.layout import Term
-
-# When it adds the intercept itself, formulaic's parser runs parts of the left-hand side, before anyone can check them.
-_PARSER = DefaultFormulaParser(
-    include_intercept=False, feature_flags=DefaultFormulaParser.FeatureFlags.NONE
+from jaxglm.tables.formulas.expansion import Number, Product, expand
+from jaxglm.tables.formulas.expressions import (
+    calls_in,
+    columns_in,
+    dotted,
+    mark_columns,
+    name_node,
+    parse_code,
 )
-_STRING_OR_BACKTICKS = re.compile(r""""(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|`([^`]*)`""")
+from jaxglm.tables.formulas.tokens import Token, tokenize
+from jaxglm.tables.frames.coding import Term
 
-
-class Column(ast.Name):
-    """A name that is a column of the data. It need not be an identifier."""
+_TILDE = Token("operator", "~")
+_DOT = Token("operator", ".")
+_BRACKETS = {Token("operator", "("), Token("operator", ")")}
+_INTERCEPT = [Token("number", "1"), Token("operator", "+")]
 
 
 class Formula(NamedTuple):
-    """A parsed formula. `factors` holds each factor's expression under its text, the response's included."""
+    """A parsed formula."""
 
     text: str
     response: str | None
-    terms: list[Term]
+    terms: list[Term]  # without the intercept
     intercept: bool
-    factors: dict[str, ast.expr]
+    factors: dict[str, ast.expr]  # each one's expression under its text, the response's first
+    written: list[ast.expr]  # every expression in the text, even one that is subtracted
     dot: list[str]  # what a `.` stood for; empty if there is none
+    legacy: bool  # whether it has the meaning that it had in a model of jaxglm's first release
 
     @property
     def predictors(self) -> list[str]:
@@ -40,159 +42,122 @@ class Formula(NamedTuple):
 
     def columns(self, factors: Iterable[str] | None = None) -> list[str]:
         """The columns that these factors (by default, all) read."""
-        trees = (
-            self.factors.values()
-            if factors is None
-            else (self.factors[factor] for factor in factors)
-        )
-        return _columns(trees)
+        chosen = self.factors if factors is None else factors
+        return columns_in(self.factors[factor] for factor in chosen)
 
 
-def _columns(trees: Iterable[ast.expr]) -> list[str]:
-    nodes = (
-        node for tree in trees for node in ([tree] if isinstance(tree, Column) else ast.walk(tree))
-    )
-    return list(dict.fromkeys(node.id for node in nodes if isinstance(node, Column)))
-
-
-def parse(text: str, columns: Collection[str], dot: Sequence[str] = ()) -> Formula:
-    """Parse a formula over these columns. A `.` stands for those in `dot` that the response does not read."""
+def parse(
+    text: str, columns: Collection[str], dot: Sequence[str] = (), legacy: bool = False
+) -> Formula:
+    """Parse a formula over these columns. A `.` is those in `dot` that the response leaves."""
     if not isinstance(text, str):
         raise TypeError(f"A formula must be a string, not {type(text).__name__}.")
-    known = set(columns)
     try:
-        left, right = _sides(text)
-        responses, factors = _side(left, known, ())
-        if len(responses) > 1 or any(
-            len(term.factors) != 1 or term.scale != 1 for term in responses
-        ):
-            raise ValueError(
-                f"The left-hand side of {text!r} must be one response. For arithmetic, write I({left.strip()}); "
-                "for successes out of trials, give the proportion, with the trials as `weights`."
-            )
-        taken = _columns(factors.values())
-        rest = (
-            [name for name in dot if name not in taken]
-            if any(t.token == "." for t in tokenize(right))
-            else []
-        )
-        terms, more = _side(f"1 + {right}", known, rest)
-    except (FormulaicError, SyntaxError, RecursionError) as error:
-        reason = str(error).split("\n")[0]
+        return _parse(text, set(columns), dot, legacy)
+    except SyntaxError as error:
         raise ValueError(
-            f"Cannot parse the formula {text!r}: {reason} (Put backticks around an unusual column name.)"
+            f"Cannot parse the formula {text!r}: {error.msg} "
+            "(Put backticks around an unusual column name.)"
         ) from error
-    slopes = [term for term in terms if term.factors]
-    return Formula(
-        text, next(iter(factors), None), slopes, len(slopes) < len(terms), factors | more, rest
-    )
+    except (RecursionError, MemoryError):  # the second is how Python's own parser gives up
+        raise ValueError(f"Cannot parse the formula {text!r}: it is nested too deeply.") from None
 
 
-def _sides(text: str) -> tuple[str, str]:
-    tildes = [
-        token
-        for token in tokenize(text)
-        if token.kind is token.Kind.OPERATOR and "~" in token.token
-    ]
-    place = text.index("~", tildes[0].source_start) if tildes else -1
-    left, right = text[: max(place, 0)], text[place + 1 :]
-    if len(tildes) > 1 or not right.strip():
+def _parse(text: str, columns: set[str], dot: Sequence[str], legacy: bool) -> Formula:
+    tokens, written = _read_factors(tokenize(text), columns, legacy)
+    left, right = _sides(text, tokens)
+    responses = _response(text, left, legacy)
+    taken = columns_in(written[response] for response in responses)
+    dot = [name for name in dot if name not in taken] if _DOT in right else []
+    trees = {name: name_node(name, columns) for name in dot} | written
+
+    products = expand([*_INTERCEPT, *right], dot)
+    intercept = (Number("1"),) in products
+    if legacy and (intercept or "1" not in columns):  # a column named 1 was taken for the intercept
+        products = [product for product in products if product != ("1",)]
+    terms = _terms(products, trees)
+    used = [*responses, *(factor for term in terms for factor in term.factors)]
+    factors = {factor: trees[factor] for factor in used}
+    response = responses[0] if responses else None
+    return Formula(text, response, terms, intercept, factors, list(written.values()), dot, legacy)
+
+
+def _read_factors(
+    tokens: list[Token], columns: set[str], legacy: bool
+) -> tuple[list[Token], dict[str, ast.expr]]:
+    """The tokens with their code in its standard spelling, and the tree of each name and code."""
+    standard = []
+    trees: dict[str, ast.expr] = {}
+    for kind, text in tokens:
+        if kind == "code":
+            text, tree = parse_code(text, legacy)
+            trees.setdefault(text, mark_columns(tree, columns))
+        elif kind == "name":
+            trees.setdefault(text, name_node(text, columns))
+        standard.append(Token(kind, text))
+    return standard, trees
+
+
+def _sides(text: str, tokens: list[Token]) -> tuple[list[Token], list[Token]]:
+    if not tokens or tokens.count(_TILDE) > 1 or tokens[-1] == _TILDE:
         raise ValueError(
             f"A formula looks like 'y ~ x + g', with one '~' and terms after it, but got {text!r}."
         )
-    return left, right
+    if _TILDE not in tokens:
+        return [], tokens
+    place = tokens.index(_TILDE)
+    return tokens[:place], tokens[place + 1 :]
 
 
-def _side(
-    text: str, columns: set[str], dot: Sequence[str]
-) -> tuple[list[Term], dict[str, ast.expr]]:
-    context = {"__formulaic_variables_available__": dot, "__formulaic_variables_used_lhs__": ()}
-    parsed: Any = _PARSER.get_terms(text, context=context)
-    terms, factors = [], {}
-    for term in sorted(parsed.root, key=lambda term: term.degree):
-        variables = [factor for factor in term.factors if factor.eval_method.value != "literal"]
-        scale = math.prod(
-            float(factor.expr) for factor in term.factors if factor.eval_method.value == "literal"
-        )
-        terms.append(Term(str(term), tuple(factor.expr for factor in variables), scale))
-        for factor in variables:
-            if factor.expr not in factors:
-                is_name = factor.eval_method.value == "lookup"
-                factors[factor.expr] = (
-                    _name(factor.expr, columns) if is_name else _expression(factor.expr, columns)
-                )
-    return terms, factors
+def _response(text: str, tokens: list[Token], legacy: bool) -> list[str]:
+    """The factor on the left-hand side, if there is one."""
+    # By the rules for terms, both y - z and y^2 would be y.
+    is_lone = sum(token not in _BRACKETS for token in tokens) == 1
+    match expand(tokens, ()):
+        case [] if not tokens:
+            return []
+        case [(str(factor),)] if is_lone or legacy:
+            return [factor]
+    raise ValueError(
+        f"The left-hand side of {text!r} must be one response. Write arithmetic in I(...). For "
+        "successes out of trials, give the proportion, with the trials as `weights`."
+    )
 
 
-def _name(name: str, columns: set[str]) -> ast.expr:
-    return (Column if name in columns else ast.Name)(name, ast.Load())
+def _terms(products: list[Product], trees: dict[str, ast.expr]) -> list[Term]:
+    """The terms other than the intercept, with lower orders first."""
+    terms: dict[frozenset[str], Term] = {}
+    for product in products:
+        if product == (Number("1"),):
+            continue
+        factors = tuple(factor for factor in product if isinstance(factor, str))
+        scale = math.prod(float(factor.text) for factor in product if isinstance(factor, Number))
+        if not factors:
+            raise SyntaxError("a number other than 0 or 1 can only scale a term, as in 2:x.")
+        label = ":".join(_label(factor, trees) for factor in product)
+        if frozenset(factors) in terms:
+            raise SyntaxError(f"{label} is there twice, with different scales.")
+        terms[frozenset(factors)] = Term(label, factors, scale)
+    return sorted(terms.values(), key=lambda term: len(term.factors))
 
 
-def _expression(text: str, columns: set[str]) -> ast.expr:
-    def unquote(match: re.Match[str]) -> str:
-        return match[0] if match[1] is None else f"Q({match[1]!r})"
-
-    tree = ast.parse(_STRING_OR_BACKTICKS.sub(unquote, text).strip(), mode="eval").body
-    return _MarkColumns(columns - local_names(tree)).visit(tree)
+def _label(factor: str | Number, trees: dict[str, ast.expr]) -> str:
+    if isinstance(factor, Number):
+        return factor.text
+    return f"`{factor}`" if ":" in factor and isinstance(trees[factor], ast.Name) else factor
 
 
-def local_names(tree: ast.expr) -> set[str]:
-    """The names that an expression's own lambdas and comprehensions bind."""
-    nodes = list(ast.walk(tree))
-    stored = {
-        node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)
-    }
-    return stored | {node.arg for node in nodes if isinstance(node, ast.arg)}
-
-
-def dotted(node: ast.AST) -> str:
-    """The text of a name such as `log` or `np.log`, or "" for any other node."""
-    if isinstance(node, ast.Attribute):
-        return (base := dotted(node.value)) and f"{base}.{node.attr}"
-    return node.id if type(node) is ast.Name else ""
-
-
-class _MarkColumns(ast.NodeTransformer):
-    def __init__(self, columns: set[str]):
-        self.columns = columns
-
-    def visit_Name(self, node: ast.Name) -> ast.expr:
-        return _name(node.id, self.columns) if node.id in self.columns else node
-
-    def visit_Attribute(self, node: ast.Attribute) -> ast.AST:
-        if (name := dotted(node)) and name in self.columns:  # R's names, such as Sepal.Length
-            return _name(name, self.columns)
-        return node if dotted(node.value) in ("np", "contr") else self.generic_visit(node)
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        function = node.func
-        if (
-            dotted(function) == "Q"
-            and len(node.args) == 1
-            and isinstance(node.args[0], ast.Constant)
-        ):
-            return _name(str(node.args[0].value), self.columns)
-        self.generic_visit(node)
-        if isinstance(
-            function, ast.Name
-        ):  # a column named `scale` or `C` does not hide the function
-            node.func = function
-        return node
-
-
-def referenced_columns(formula: str, available: Iterable[Hashable]) -> list[Any]:
-    """Those of the available columns that the formula reads, on either side."""
-    names = {str(name): name for name in available}
-    used = set(parse(formula, names, list(names)).columns())
-    return [name for text, name in names.items() if text in used]
+def referenced_columns(
+    formula: str, available: Sequence[str], exclude: Collection[str] = ()
+) -> list[str]:
+    """Those of the available columns that the formula reads. Its `.` leaves out `exclude`."""
+    dot = [name for name in available if name not in exclude]
+    used = set(parse(formula, available, dot).columns())
+    return [name for name in dict.fromkeys(available) if name in used]
 
 
 def text_columns(formula: str) -> list[str]:
     """The columns that the formula wraps directly in C(...)."""
-    nodes = (node for tree in parse(formula, ()).factors.values() for node in ast.walk(tree))
-    calls = (
-        node
-        for node in nodes
-        if isinstance(node, ast.Call) and dotted(node.func) == "C" and node.args
-    )
-    return list(dict.fromkeys(name for call in calls if (name := dotted(call.args[0]))))
+    calls = [call for tree in parse(formula, ()).written for call in calls_in(tree)]
+    names = [dotted(call.args[0]) for call in calls if dotted(call.func) == "C" and call.args]
+    return list(dict.fromkeys(filter(None, names)))

@@ -1,1 +1,4 @@
-"""Learning from rows that come in batches: `survey` reads them for the `tallies` that transforms' `states` need."""
+"""Learning from rows that come in batches, in memory that does not grow with them.
+
+`survey` reads the rows for the `tallies` that the transforms' `states` need.
+"""

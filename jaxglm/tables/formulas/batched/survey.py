@@ -1,178 +1,190 @@
-"""Learning a formula's levels and transforms from data that comes in batches, and on several processes."""
+"""Learning a formula's levels and transforms from batches of rows, on one process or several."""
 
 import base64
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 import pyarrow as pa
 
 from jaxglm.tables.formulas.batched.states import learn_state
-from jaxglm.tables.formulas.batched.tallies import Tally, together
-from jaxglm.tables.formulas.evaluation import Call, Evaluated, Evaluator
-from jaxglm.tables.formulas.factors import Categories, Numbers
-from jaxglm.tables.formulas.safety import offender
-from jaxglm.tables.frames import columns as cols
-from jaxglm.tables.frames.levels import Gather, Level, census, factorize, merge_censuses, plain
+from jaxglm.tables.formulas.batched.tallies import Summary, Tally, together
+from jaxglm.tables.formulas.evaluation import Evaluated, Evaluator
+from jaxglm.tables.formulas.factors import Categories, Factor
+from jaxglm.tables.formulas.rowwise import check_rowwise, doubtful_factors
+from jaxglm.tables.formulas.transforms import Call
+from jaxglm.tables.frames import columns as frames
+from jaxglm.tables.frames.columns import Batch, Rows
+from jaxglm.tables.frames.levels import (
+    Census,
+    Gather,
+    Level,
+    census,
+    check_exact,
+    factorize,
+    merge_censuses,
+    plain,
+)
+from jaxglm.tables.frames.series import content
 
-Batch = tuple[Any, np.ndarray | None]  # a frame, and which of its rows are usable
+_NO_ROWS = "No rows are left to fit: the data is empty, or every row has a missing value."
 
 
 class Source:
-    """Reads of the data. Looking at its first batches does not cost a read of its own."""
+    """Reads of the data. Looking at its first batch, `head`, does not cost a read of its own."""
 
-    def __init__(self, batches: Callable[[], Iterable[Batch]]):
+    def __init__(self, batches: Callable[[], Iterable[Batch]]) -> None:
         self._batches = batches
         self._open: Iterator[Batch] | None = iter(batches())
         self.head = next(self._open, None)
+
+    def column_names(self) -> list[Level]:
+        """The names in the first batch, if there is one."""
+        return [] if self.head is None else list(map(plain, frames.column_names(self.head[0])))
 
     def skip(self) -> None:
         """Move past a first batch that has no row to learn from."""
         self.head = next(self._open, None) if self._open else None
 
     def read(self) -> Iterator[Batch]:
+        """Every batch, but for those skipped."""
         if self._open is None:
             self._open = iter(self._batches())
         elif self.head is not None:
-            head, self.head = self.head, None
-            yield head
+            yield self.head
+            self.head = None
         yield from self._open
         self.close()
 
     def close(self) -> None:
-        getattr(self._open, "close", lambda: None)()
+        """End the read that is under way."""
+        if isinstance(self._open, Generator):
+            self._open.close()
         self._open = None
 
 
-class Survey:
-    """Fills an evaluator's states, and finds the `levels`, `contents` and an `example` value of each factor.
+class _Question(NamedTuple):
+    """A tally of the data of the call with this key."""
 
-    All processes plan their reads by evaluating one shared row, so one that has no rows asks the same questions.
+    key: str
+    tally: Tally
+
+
+class Survey:
+    """Fills an evaluator's states, and finds the factors' `levels` and an `example` of each.
+
+    All processes plan their reads by evaluating one shared row, so that one with no rows asks the
+    same questions as the others.
     """
 
-    def __init__(self, evaluator: Evaluator, source: Source, gather: Gather):
-        self._evaluator, self._source, self._gather = evaluator, source, gather
-        self._factors, self._columns = list(evaluator.formula.factors), evaluator.formula.columns()
+    def __init__(self, evaluator: Evaluator, source: Source, gather: Gather) -> None:
+        self._evaluator = evaluator
+        self._source = source
+        self._gather = gather
+        self._factors = list(evaluator.formula.factors)
+        self._columns = evaluator.formula.columns()
+        self._doubtful = doubtful_factors(evaluator)
         row = self._shared_row()
-        self.contents = {name: cols.content(series) for name, series in row.items()}
+        self.contents = {name: content(series) for name, series in row.columns.items()}
         self.levels: dict[str, list[Level]] = {}
-        while True:
-            self.example, waiting, _, _ = evaluator.evaluate(self._factors, row, 1, drop=False)
-            labelled = [
-                f for f, v in self.example.items() if isinstance(v, Categories) and v.levels is None
-            ]
-            if not waiting:
-                break
+        found = evaluator.evaluate(self._factors, row, drop=False)
+        while found.waiting:
             # The levels can share this read, unless what follows may still drop rows.
-            last = all(
-                call.outermost and call.settings.get("extrapolation") != "na" for call in waiting
-            )
-            self._learn(waiting, labelled if last else [])
-        if any(factor not in self.levels for factor in labelled):
-            self._read([], labelled)
+            is_last = all(map(_drops_no_rows, found.waiting))
+            self._learn(found.waiting, _labelled(found) if is_last else [])
+            found = evaluator.evaluate(self._factors, row, drop=False)
+        if self._doubtful or not self.levels.keys() >= set(_labelled(found)):
+            self._read([], _labelled(found))
+        self.example: dict[str, Factor] = found.values
 
-    def _shared_row(self) -> dict[str, pd.Series]:
+    def _shared_row(self) -> Rows:
+        """The same complete row, on every process."""
         mine = None
         while mine is None and self._source.head is not None:
             frame, usable = self._source.head
-            columns = cols.read(frame, self._columns)
-            found = self._evaluator.evaluate(self._factors, columns, len(frame), usable)
-            if not found.n_rows:
+            rows = frames.read(frame, self._columns)
+            found = self._evaluator.evaluate(self._factors, rows, usable)
+            if found.rows.n_rows:
+                check_rowwise(self._evaluator, self._doubtful, found)
+                mine = _as_text(found.rows.take(np.array([found.rows.n_rows - 1])))
+            else:
                 self._source.skip()
-                continue
-            last = np.array([len(frame) - 1 if found.kept is None else found.kept[-1]])
-            row = {name: cols.take(series, last) for name, series in columns.items()}
-            self._check_rowwise(found, self._evaluator.evaluate(self._factors, row, 1, drop=False))
-            mine = base64.b64encode(
-                pa.ipc.serialize_pandas(pd.DataFrame(row), preserve_index=False)
-            ).decode()
-        shared = next((row for row in self._gather(mine) if row is not None), None)
+        shared = next(filter(None, self._gather(mine)), None)
         if shared is None:
-            raise _no_rows()
-        return cols.read(pa.ipc.deserialize_pandas(base64.b64decode(shared)), self._columns)
-
-    def _check_rowwise(self, batch: Evaluated, alone: Evaluated) -> None:
-        """Refuse the likes of `x - x.mean()`, which would quietly take another mean in each batch."""
-        in_batch, by_itself = _last_row(batch), _last_row(alone)
-        for factor, tree in self._evaluator.formula.factors.items():
-            (notes, numbers), (same_notes, same_numbers) = in_batch[factor], by_itself[factor]
-            if offender(tree) and not (
-                notes == same_notes and np.allclose(numbers, same_numbers, 1e-5, 0)
-            ):
-                raise ValueError(
-                    f"The term {factor!r} cannot be learned in batches: its value in one row depends on the others. "
-                    "Use center, scale, poly, bs or cr with fixed arguments, or compute it beforehand."
-                )
+            raise ValueError(_NO_ROWS)
+        table = pa.ipc.open_stream(base64.b64decode(shared)).read_all()
+        return frames.read(table.to_pandas(ignore_metadata=True), self._columns)
 
     def _learn(self, calls: list[Call], labelled: list[str]) -> None:
-        """Learn these calls' states with shared reads. The first read also finds the labelled factors' levels."""
+        """Learn these calls' states with shared reads, and in the first these factors' levels."""
         keys = [call.key for call in calls]
         reads = together(*map(learn_state, calls))
         try:
             tallies = next(reads)
             while True:
-                tallies = reads.send(
-                    self._read([(keys[tally.asker], tally) for tally in tallies], labelled)
-                )
+                questions = [_Question(keys[tally.asker], tally) for tally in tallies]
+                tallies = reads.send(self._read(questions, labelled))
                 labelled = []
         except StopIteration as stop:
             self._evaluator.states.update(zip(keys, stop.value, strict=True))
 
-    def _read(self, asked: list[tuple[str, Tally]], labelled: list[str]) -> list[Any]:
-        """One read, on every process: totals each tally over its call's data, and finds these factors' levels."""
-        totals: list[Any] = [None] * len(asked)
-        censuses: dict[str, Any] = dict.fromkeys(labelled)
+    def _read(self, questions: list[_Question], labelled: list[str]) -> list[Summary | None]:
+        """One read on every process, which answers the questions and finds the factors' levels."""
+        totals: list[Summary | None] = [None] * len(questions)
+        censuses: dict[str, Census | None] = dict.fromkeys(labelled)
         n_rows = 0
         with closing(self._source):
-            for frame, usable in self._source.read():
-                columns = cols.read(frame, self._columns)
-                found = self._evaluator.evaluate(
-                    self._factors, columns, len(frame), usable, contents=self.contents
-                )
-                if not found.n_rows:
-                    continue
-                n_rows += found.n_rows
+            for found in self._evaluated_batches():
+                n_rows += found.rows.n_rows
                 data = {call.key: call.x for call in found.waiting}
-                totals = [
-                    tally.add(total, data[key])
-                    for (key, tally), total in zip(asked, totals, strict=True)
-                ]
+                for place, (key, tally) in enumerate(questions):
+                    totals[place] = tally.add(totals[place], data[key])
                 for factor in labelled:
-                    series = found.values[factor].labels()
-                    censuses[factor] = merge_censuses(
-                        [censuses[factor], census(series, factorize(series))]
-                    )
-        lists = [total and [np.asarray(part).tolist() for part in total] for total in totals]
-        shares = self._gather({"n_rows": n_rows, "totals": lists, "censuses": censuses})
+                    censuses[factor] = merge_censuses([censuses[factor], _census(found, factor)])
+        as_json = [total and [np.asarray(part).tolist() for part in total] for total in totals]
+        shares = self._gather({"n_rows": n_rows, "totals": as_json, "censuses": censuses})
         if not any(share["n_rows"] for share in shares):
-            raise _no_rows()
+            raise ValueError(_NO_ROWS)
         for factor in labelled:
-            self.levels[factor] = merge_censuses(share["censuses"][factor] for share in shares)[
-                "levels"
-            ]
+            whole = merge_censuses(share["censuses"][factor] for share in shares)
+            self.levels[factor] = whole["levels"]
         return [
-            tally.total([share["totals"][place] for share in shares])
-            for place, (_, tally) in enumerate(asked)
+            question.tally.total([share["totals"][place] for share in shares])
+            for place, question in enumerate(questions)
         ]
 
-
-def _last_row(found: Evaluated) -> dict[str, tuple[Any, list[float]]]:
-    """For each factor, what must be equal and what must be close, whichever rows came with the last one."""
-    last: dict[str, tuple[Any, list[float]]] = {
-        call.factor: (repr((call.args, call.kwargs)), [call.x[-1]] if call.is_vector else [])
-        for call in found.waiting
-    }
-    for factor, value in found.values.items():
-        if isinstance(value, Numbers):
-            last[factor] = len(value.columns), [x[-1] for x in value.columns]
-        else:
-            last[factor] = plain(value.series.iloc[-1]), []
-    return last
+    def _evaluated_batches(self) -> Iterator[Evaluated]:
+        for frame, usable in self._source.read():
+            rows = frames.read(frame, self._columns)
+            found = self._evaluator.evaluate(self._factors, rows, usable, contents=self.contents)
+            if found.rows.n_rows:
+                # In every batch, because a column may be constant in the first.
+                check_rowwise(self._evaluator, self._doubtful, found)
+                yield found
 
 
-def _no_rows() -> ValueError:
-    return ValueError(
-        "No rows are left to fit: the data is empty, or every row has a missing value."
-    )
+def _drops_no_rows(call: Call) -> bool:
+    return call.outermost and call.settings().get("extrapolation") != "na"
+
+
+def _labelled(found: Evaluated) -> list[str]:
+    """The factors whose levels must be found in the data."""
+    return [
+        factor
+        for factor, value in found.values.items()
+        if isinstance(value, Categories) and value.levels is None
+    ]
+
+
+def _census(found: Evaluated, factor: str) -> Census:
+    series = found.values[factor].labels()
+    labels = factorize(series)
+    check_exact(labels, f"The term {factor!r}")
+    return census(series, labels)
+
+
+def _as_text(rows: Rows) -> str:
+    serialized = pa.ipc.serialize_pandas(pd.DataFrame(rows.columns), preserve_index=False)
+    return base64.b64encode(serialized).decode()
