@@ -1,5 +1,6 @@
 """Optax runs driven from the host: grouping them, feeding them rows, and judging how they ended."""
 
+import copy
 import functools
 import itertools
 import math
@@ -24,13 +25,14 @@ from jaxglm.objective.lanes import Lanes, over_lanes
 from jaxglm.objective.objective import Objective
 from jaxglm.objective.sources import Memory
 from jaxglm.objective.stream import Stream
+from jaxglm.solvers.iterates import Shapes
 from jaxglm.solvers.optimizers import (
-    REQUIRED,
     RUN_SETTINGS,
     Optimizer,
     as_builder,
     can_trace,
-    hyperparameters,
+    check_arguments,
+    parameter_shapes,
 )
 from jaxglm.solvers.status import Status
 from jaxglm.solvers.training import Recipe, Setup, State, Trainer, Window
@@ -124,12 +126,19 @@ def run_length(problem: Problem, settings: dict[str, Any]) -> tuple[int | None, 
     return size, epochs, epochs * (math.ceil(n_rows / size) if size else 1)
 
 
+def _shapes(problem: Problem, lasso: bool) -> Shapes:
+    columns = len(problem.terms.factor) - problem.source.layout.intercept
+    return parameter_shapes(columns, problem.likelihood.shape, problem.dtype, split=lasso)
+
+
 class _Runs:
     """Runs that differ only in traced numbers. They see the same minibatches, so X·β is one matrix product."""
 
-    def __init__(self, problem: Problem, fixed: dict[str, Any], traced: list[str]) -> None:
+    def __init__(
+        self, problem: Problem, fixed: dict[str, Any], traced: list[str], lasso: bool
+    ) -> None:
         self.problem, options, source = problem, problem.options, problem.source
-        size, self.epochs, steps = run_length(problem, fixed)
+        size, self.epochs, self.steps = run_length(problem, fixed)
         self.seed, _, epochs, self.patience = (
             fixed.pop(key, getattr(options, key)) for key in RUN_SETTINGS
         )
@@ -137,8 +146,8 @@ class _Runs:
         builder = as_builder(options.solver)
         if options.learning_rate is not None and "learning_rate" not in {*fixed, *traced}:
             fixed["learning_rate"] = options.learning_rate
-        _check_arguments(builder, {*fixed, *traced})
-        optimizer = Optimizer.of(builder, fixed, traced, steps)
+        check_arguments(builder, {*fixed, *traced})
+        optimizer = Optimizer.of(builder, fixed, traced, self.steps, _shapes(problem, lasso))
         _check_pairing(problem, optimizer, size)
         self.recipe = Recipe(
             optimizer, size, None, source.layout.intercept, problem.likelihood.shape
@@ -147,6 +156,19 @@ class _Runs:
             traced,
             options.tol or (1e-8 if problem.dtype == np.float64 else 1e-5),
         )
+
+    def sparing_intercept(
+        self, points: Points, lanes: np.ndarray
+    ) -> Iterator[tuple["_Runs", np.ndarray]]:
+        """These runs with weight decay kept from the intercept, which may part their lanes."""
+        if not self.recipe.intercept:
+            yield self, lanes
+            return
+        values = [{key: float(points.training[key][k]) for key in self.traced} for k in lanes]
+        for optimizer, index in self.recipe.optimizer.sparing_intercept(values, self.steps).items():
+            runs = copy.copy(self)
+            runs.recipe = self.recipe._replace(optimizer=optimizer)
+            yield runs, lanes[index]
 
     def _windows(self, task: Task, epoch: int) -> Iterator[tuple[Memory, bool]]:
         """The epoch's windows, and whether each is the last. A process that runs out of rows brings empty ones."""
@@ -262,32 +284,13 @@ class _Runs:
         return results | {"status": status, "n_iter": state.n_iter, "history": state.history}
 
 
-def _check_arguments(builder: Any, given: set[str]) -> None:
-    takes = hyperparameters(builder)
-    for name in sorted(given - takes.keys()):
-        raise ValueError(
-            f"{name} is set, but the solver does not take it: an optimizer that is already built has its own. "
-            "Pass the function that builds it, such as optax.adam, or its name."
-        )
-    for name in (
-        name for name, default in takes.items() if default is REQUIRED and name not in given
-    ):
-        raise ValueError(
-            f"The solver function needs {name}. Give it a default, or put it in a sweep's grid."
-        )
-
-
 def _check_pairing(problem: Problem, optimizer: Optimizer, batch_size: int | None) -> None:
     source = problem.source
     if problem.members is not None and len(source.layout.devices.all) > 1:
         raise ValueError(
             "With an optax solver, the bootstrap and fit_many need all the rows on one device."
         )
-    if optimizer.searches and (batch_size or isinstance(source, Stream)):
-        raise ValueError(
-            "L-BFGS and line searches need the full batch in memory: on minibatches they would chase noise. "
-            "Leave batch_size out, or use solver='lbfgs' or a stochastic optimizer such as 'adam'."
-        )
+    optimizer.check_rows(batch_size is not None, isinstance(source, Stream))
 
 
 def _check_penalty(problem: Problem, points: Points, optimizer: Optimizer) -> None:
@@ -296,12 +299,8 @@ def _check_penalty(problem: Problem, points: Points, optimizer: Optimizer) -> No
         raise ValueError(
             "An optax optimizer cannot solve a group lasso exactly. Use solver='auto' or 'lbfgs'."
         )
-    if (optimizer.searches or optimizer.tracks_parameters) and (
-        lasso or problem.terms.lower is not None
-    ):
-        raise ValueError(
-            "This optimizer knows nothing of an L1 penalty or of bounds. Use solver='lbfgs' or 'auto'."
-        )
+    if lasso or problem.terms.lower is not None:
+        optimizer.check_constraints()
 
 
 def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
@@ -310,21 +309,23 @@ def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
     first = {key: values.tolist()[0] for key, values in points.training.items()}
     steps = run_length(problem, first)[2]
     first = {key: value for key, value in first.items() if key not in RUN_SETTINGS}
+    shapes = _shapes(problem, bool(points.alpha[0] * points.l1_ratio[0]))
     traced = [
         key
         for key in first
-        if points.training[key].dtype.kind == "f" and can_trace(builder, first, key, steps)
+        if points.training[key].dtype.kind == "f" and can_trace(builder, first, key, steps, shapes)
     ]
     fixed = {key: values.tolist() for key, values in points.training.items() if key not in traced}
     alike: dict[tuple, list[int]] = {}
     for k, lasso in enumerate(points.alpha * points.l1_ratio > 0):
         alike.setdefault((lasso, *(values[k] for values in fixed.values())), []).append(k)
     work = [
-        (_Runs(problem, dict(zip(fixed, key[1:], strict=True)), traced), np.array(ks))
+        (_Runs(problem, dict(zip(fixed, key[1:], strict=True)), traced, key[0]), np.array(ks))
         for key, ks in alike.items()
     ]
     for runs, lanes in work:
         _check_penalty(problem, points.take(lanes), runs.recipe.optimizer)
+    work = [part for runs, lanes in work for part in runs.sparing_intercept(points, lanes)]
 
     def train(item: tuple[_Runs, np.ndarray]) -> Arrays:
         runs, index = item
