@@ -325,3 +325,27 @@ def test_an_interrupted_run_resumes_in_the_same_folder(cli, data, monkeypatch):
     cli(f"{line} --set alpha=1").fails("different alpha")
     assert_matches(cli(line).json, poisson("y ~ x + g", data))
     cli(line).fails("not empty")
+
+
+@pytest.mark.parametrize("how", ["", "--stream"])
+def test_columns_are_found_whatever_their_case(cli, data, how):
+    data.rename(columns=str.upper).to_csv("data.csv", index=False)
+    reference = poisson("y ~ x + g", data, data.o)
+    shown = cli(f"{FIT} --offset o --clusters Site --errors model --out m.npz --json {how}").json
+    assert_matches(shown, reference)
+    for offset in "", "--offset O":
+        predicted = cli(f"predict m.npz data.csv {offset}").frame
+        np.testing.assert_allclose(predicted["mean"], reference.fittedvalues, rtol=1e-6)
+
+
+def test_a_run_leaves_drop_first_to_the_penalty(cli, data):
+    assert cli("run model.toml --out out").code == 0
+    assert "drop_first" not in tomllib.loads(Path("out/config.toml").read_text(encoding="utf-8"))
+
+
+@pytest.mark.parametrize("how", ["", "--stream"])
+def test_a_subtracted_column_must_exist_but_is_not_read(cli, data, how):
+    data[["y", "x", "g", "junk"]].to_csv("data.csv")
+    shown = cli(f"fit data.csv 'y ~ . - junk' --family poisson --json {how}").json
+    assert_matches(shown, poisson("y ~ x + g", data))
+    cli(f"fit data.csv 'y ~ . - jnuk' {how}").fails("Did you mean 'junk'?")

@@ -34,6 +34,7 @@ FORMS = {
     "windows": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "mixed line ends": CLEAN.replace("\n", "\r\n", 2),
     "spaces": CLEAN.replace(",", ", "),
+    "tabs around cells": CLEAN.replace(",", "\t,\t") + "\t,\t,\t,\t\n",
     "blank rows": "\n" + CLEAN.replace("\n", "\n\n,,,\n  \n,\n"),
     "trailing separators": CLEAN.replace("\n", ",\n"),
     "title": "Claims, 2020\n\n" + CLEAN,
@@ -225,3 +226,26 @@ def test_atomic_path_replaces_at_the_end(saved):
         temporary.write_text("new")
         assert path.read_text() == "old"
     assert (path.read_text(), path.stat().st_mode) == ("new", mode)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="modes as POSIX has them")
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o664])
+def test_a_replaced_file_keeps_its_permissions(saved, mode):
+    path = saved("old")
+    path.chmod(mode)
+    with atomic_path(path) as temporary:
+        temporary.write_text("new")
+        assert temporary.stat().st_mode & 0o777 == 0o600
+    assert path.stat().st_mode & 0o777 == mode
+    write_table(EXPECTED, path)
+    assert path.stat().st_mode & 0o777 == mode
+
+
+def test_a_new_file_gets_the_usual_permissions(tmp_path, saved):
+    write_table(EXPECTED, tmp_path / "new.csv")
+    assert (tmp_path / "new.csv").stat().st_mode == saved("other").stat().st_mode
+
+
+def test_row_names_without_a_heading_are_named(saved):
+    with pytest.raises(ValueError, match="row names"):
+        scan(saved('"y"\t"g"\n"1"\t0.5\t"a"\n"2"\t1.5\t"b"\n', "a.tsv")).read()

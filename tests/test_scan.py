@@ -155,3 +155,37 @@ def test_prefetch_stays_close_and_stops_when_closed():
     assert len(made) <= 3
     assert closed.is_set()
     assert not made[0].is_alive()
+
+
+def test_partitions_come_back_as_they_were(tmp_path):
+    frame = pd.DataFrame(
+        {
+            "x": [0.5, 1.5, 2.5],
+            "year": [9, 10, 10],
+            "code": ["01", "2", "2"],
+            "town": ["a/b=c", "Zürich", None],
+            "flag": [True, False, True],
+            "day": pd.to_datetime(["2020-01-01"] * 3).as_unit("us"),
+            "band": pd.Categorical([10, 9, 9]),
+        }
+    )
+    frame.to_parquet(tmp_path, partition_cols=list(frame)[1:])
+    files = list(tmp_path.rglob("*.parquet"))
+    for source in tmp_path, tmp_path / "year=*/**/*.parquet", files:
+        assert_frame_equal(scan(source).read().sort_values("x", ignore_index=True), frame)
+    assert sorted(scan(tmp_path).read(["YEAR"])["YEAR"]) == [9, 10, 10]
+    assert "year" not in scan(tmp_path / "year=10").columns
+
+
+def test_csv_files_may_be_partitioned_too(tmp_path):
+    for folder in "dose=0.5/x=7", "dose=2/x=7":
+        (tmp_path / folder).mkdir(parents=True)
+        (tmp_path / folder / "part.csv").write_text("x\n1\n2\n")
+    assert scan(tmp_path).read().to_dict("list") == {"x": [1, 2, 1, 2], "dose": [0.5, 0.5, 2, 2]}
+
+
+def test_files_may_keep_time_in_different_units(tmp_path):
+    times = pd.to_datetime(["2020-01-01 00:00:00.000000", "2020-01-01 00:00:00.000001"])
+    pd.DataFrame({"t": times[:1].as_unit("ms")}).to_parquet(tmp_path / "a.parquet")
+    pd.DataFrame({"t": times[1:].as_unit("us")}).to_parquet(tmp_path / "b.parquet")
+    assert scan(tmp_path).read()["t"].tolist() == times.tolist()

@@ -71,6 +71,7 @@ class Job:
         if self.config.get("stream"):
             return fit(formula, self._scan, **self._keywords)
         frame = self._scan.read(self._selection.columns, text=self._selection.text)
+        frame = frame.assign(**dict.fromkeys(self._selection.unread, False))  # only their names
         if not self._named(*BATCH):
             return fit(formula, frame, **self._keywords)
         per_model = {

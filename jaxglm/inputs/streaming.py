@@ -46,10 +46,11 @@ def is_scan(data: object) -> bool:
 
 
 class Selection(NamedTuple):
-    """The columns of files that a fit reads. Those in `text` hold labels, so may hold anything."""
+    """The columns of files that a fit reads."""
 
     columns: list[str]
-    text: list[str]
+    text: list[str]  # those that are labels, and so may hold anything
+    unread: list[str]  # others, which the formula names only to subtract them
 
 
 def select_columns(
@@ -71,7 +72,8 @@ def select_columns(
     text = [*formulas.text_columns(formula), *label_columns]
     if _has_many_classes(family) and parsed.response:
         text += parsed.columns([parsed.response])
-    return Selection(columns or header[:1], text)
+    unread = [name for name in parsed.subtracted if name not in columns]
+    return Selection(columns or header[:1], text, unread)
 
 
 def _has_many_classes(family: Family) -> bool:
@@ -98,7 +100,7 @@ class _TrainingFiles:
     def frames(self, rows: int | None = None, seed: int | None = None) -> Iterator[pd.DataFrame]:
         from jaxglm.tables.prefetch import prefetch
 
-        columns, text = self.selection
+        columns, text, _ = self.selection
         return prefetch(self.scan.batches(columns, text=text, rows=rows, seed=seed), 1)
 
     def usable(self, frame: pd.DataFrame) -> np.ndarray | None:

@@ -275,6 +275,8 @@ def _values(
         return pd.Categorical.from_codes(codes.to_numpy(), column.levels)
     if column.kind == "long":
         return pd.arrays.ArrowExtensionArray(values)
-    if column.kind in ("text", "other") or (column.has_missing and column.kind != "float"):
+    if column.kind in ("text", "other"):
+        return values.to_pandas().array
+    if column.has_missing and column.kind != "float":
         return values.to_pandas(types_mapper=_NULLABLE.get).array
     return np.require(values.to_numpy(), requirements="W")

@@ -11,7 +11,7 @@ from jaxglm.errors import listing
 from jaxglm.tables.formulas import safety
 from jaxglm.tables.formulas.evaluation import Evaluated, Evaluator
 from jaxglm.tables.formulas.factors import Factor, Numbers
-from jaxglm.tables.formulas.names import Context, outside_names
+from jaxglm.tables.formulas.names import Context, check_subtracted, outside_names
 from jaxglm.tables.formulas.packing import pack, pack_constants, unpack
 from jaxglm.tables.formulas.rowwise import check_rowwise, doubtful_factors
 from jaxglm.tables.formulas.syntax import Formula, parse
@@ -95,6 +95,7 @@ class FormulaEncoder:
         names = frames.column_names(frame)
         vectors = _callers_vectors(frame, context if trust and context else {})
         evaluator = _evaluator(formula, names, exclude, trust, context, vectors)
+        check_subtracted(evaluator.formula, [str(name) for name in names])
         rows = _read_with_vectors(frame, evaluator.formula.columns(), vectors)
         found = evaluator.evaluate(list(evaluator.formula.factors), rows, usable, learn=True)
         if not found.rows.n_rows:
@@ -248,7 +249,9 @@ def check_formula(
     formula: str, columns: Sequence[str], trust: bool, context: Context | None = None
 ) -> Formula:
     """Refuse a formula that these columns cannot serve, before any rows are read."""
-    return _evaluator(formula, columns, (), trust, context).formula
+    parsed = _evaluator(formula, columns, (), trust, context).formula
+    check_subtracted(parsed, columns)
+    return parsed
 
 
 def _evaluator(

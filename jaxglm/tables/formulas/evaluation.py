@@ -141,7 +141,11 @@ class Evaluator:
                 return Numbers([series.to_numpy(object)])
             return Numbers([as_numbers(series)]) if is_numeric(series) else Categories(series)
 
+        legacy = self.formula.legacy
+
         def call(number: int, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> object:
+            if isinstance(function, np.ufunc) and len(args) > function.nin and not legacy:
+                raise TypeError(f"{function.__name__} would write its result to its last argument.")
             if not getattr(function, "__is_stateful_transform__", False):
                 return function(*args, **kwargs)
             x = args[0]

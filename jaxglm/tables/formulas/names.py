@@ -109,7 +109,7 @@ def outside_names(
             if _is_callers(use, context):
                 used[use.name] = context[use.name]
             elif not _is_standard(use, trust):
-                raise _unknown(use, columns)
+                raise _unknown(use, text, columns)
         if not columns_in([tree]):
             raise ValueError(
                 f"The term {text!r} reads no column of the frame, so it could not be found for "
@@ -118,11 +118,18 @@ def outside_names(
     return {name: value for name, value in used.items() if not _is_imported(name, value)}
 
 
-def _unknown(use: _Use, columns: Sequence[str]) -> ValueError:
+def check_subtracted(formula: Formula, columns: Sequence[str]) -> None:
+    """Refuse `y ~ . - typo`, which would leave in the column that was meant."""
+    for tree in formula.written:
+        if type(tree) is ast.Name:
+            raise unknown("column", tree.id, columns)
+
+
+def _unknown(use: _Use, factor: str, columns: Sequence[str]) -> ValueError:
     if use.role != "function":
         return unknown("column", use.name, columns)
-    hint = " Pass it as `offset=`." if use.name == "offset" else ""
-    return ValueError(f"{unknown('function', use.name, sorted(FUNCTIONS))}{hint}")
+    hint = " Pass it as `offset=`." if use.name == "offset" else safety.summary_hint(use.name)
+    return ValueError(f"In {factor!r}: {unknown('function', use.name, sorted(FUNCTIONS))}{hint}")
 
 
 def possible_columns(formula: str, trust: bool, context: Context | None) -> list[str]:

@@ -10,12 +10,14 @@ import numpy as np
 import pandas as pd
 
 from jaxglm.tables.formulas.expressions import Column, calls_in, dotted, function_name
+from jaxglm.tables.formulas.safety import ELEMENTWISE
 from jaxglm.tables.frames.series import as_numbers, as_series, is_long
 
 READ = "__read"  # takes a column's name
 CALL = "__call"  # takes the call's number, the function, and its arguments
 
 _GROWING = {"power", "square", "poly"}
+_OF_NUMBERS = ELEMENTWISE.keys() - {"where", "isin"}  # of booleans, most would return float16
 _GAP_HANDLERS = {"fillna", "isna", "isnull", "notna", "notnull", "isnan", "nan_to_num"}
 
 
@@ -95,6 +97,8 @@ class _Rewriter(ast.NodeTransformer):
         self.generic_visit(node)
         if dotted(node.func) == "C" and isinstance(first, Column):
             node.args[0] = _call(READ, ast.Constant(first.id))  # labels stay exact
+        elif function_name(node) in _OF_NUMBERS and not self._legacy:
+            node.args = [_call("__counted", argument) for argument in node.args]
         call = _call(CALL, ast.Constant(number), node.func, *node.args)
         call.keywords = node.keywords
         return call

@@ -19,6 +19,7 @@ CONTRASTS = {"Treatment", "Sum", "Poly", "Helmert", "Diff"}
 CONTRASTS |= {f"contr.{name}" for name in "treatment SAS sum poly helmert diff custom".split()}
 STATEFUL = {"bs", "cr", "cs", "cc", "poly", "center", "scale", "standardize"}
 
+_SUMMARIES = {"mean", "sd", "std", "var", "median", "quantile", "rank", "cumsum", "min", "max"}
 _CONSTANTS = {"np.pi", "np.e", "np.inf", "np.nan"}
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div, ast.FloorDiv, ast.Mod, ast.Pow)
 _LOGIC = (ast.BitAnd, ast.BitOr, ast.BitXor)
@@ -32,13 +33,22 @@ def check(formula: Formula) -> None:
         node = offender(tree)
         if node is None:
             continue
-        name = dotted(node.func if isinstance(node, ast.Call) else node)
+        culprit = node.func if isinstance(node, ast.Call) else node
+        name = dotted(culprit) or getattr(culprit, "attr", "")
         part = f"this use of {name}" if name else "part of it"
         raise ValueError(
             f"The formula's term {text!r} is not trusted: {part} is not a column name, a literal, "
             "plain arithmetic or a known transform. A formula is code. If you trust where this "
             "one came from, pass trust=True in Python, or --trust on the command line."
+            + summary_hint(name)
         )
+
+
+def summary_hint(function: str) -> str:
+    """The advice for a refused function, if it is one that summarises a column."""
+    if function.rpartition(".")[-1] not in _SUMMARIES:
+        return ""
+    return " A term cannot depend on other rows: center(...) and scale(...) are learned once."
 
 
 def offender(tree: ast.expr) -> ast.expr | None:

@@ -45,6 +45,12 @@ class Formula(NamedTuple):
         chosen = self.factors if factors is None else factors
         return columns_in(self.factors[factor] for factor in chosen)
 
+    @property
+    def subtracted(self) -> list[str]:
+        """The columns that are written in the formula, but that it does not read."""
+        read = set(self.columns())
+        return [name for name in columns_in(self.written) if name not in read]
+
 
 def parse(
     text: str, columns: Collection[str], dot: Sequence[str] = (), legacy: bool = False
