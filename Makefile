@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+MARKS ?= not slow
 BIN := $(VENV)/bin
 
 .PHONY: demo test lint bench
@@ -8,7 +9,7 @@ demo: $(VENV)/.base
 	$(BIN)/jaxglm run configs/quickstart.toml
 
 test: $(VENV)/.test
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	$(BIN)/pytest -q -n 2 --dist loadfile -m "$(MARKS)"
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

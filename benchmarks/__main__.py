@@ -13,7 +13,10 @@ from benchmarks.measure import measure
 from benchmarks.workloads import WORKLOADS
 
 GROUPS = ("cpu", "untuned", "interfaces", "gpu")
-COLUMNS = "workload, warm, first call, fastest peer, ratio, target, passes, a pass, a read of X, extra memory"
+COLUMNS = (
+    "workload, warm, first call, fastest peer, ratio, target, passes, a pass, a read of X, extra "
+    "memory"
+)
 LIBRARIES = (
     "jaxglm jax numpy scikit-learn glum adelie python-glmnet glmax statsmodels torch".split()
 )

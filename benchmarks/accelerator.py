@@ -134,9 +134,11 @@ def sweep(scale, host):
             for k in (*range(5), -1)
         ][-1]
 
-    fit = lambda: (
-        jg.sweep(x, y, family="binomial", grid={"alpha": alphas}, cv=folds, dtype="float32").coef
-    )  # noqa: E731
+    def fit():
+        return jg.sweep(
+            x, y, family="binomial", grid={"alpha": alphas}, cv=folds, dtype="float32"
+        ).coef
+
     return Job(
         fit,
         {"PyTorch L-BFGS loop": theirs},

@@ -95,7 +95,8 @@ def save(scale):
 
 SCRIPT = """
 import sys, pandas, statsmodels.api as sm
-fit = sm.GLM.from_formula(sys.argv[2], pandas.read_csv(sys.argv[1]), family=sm.families.Poisson()).fit()
+frame = pandas.read_csv(sys.argv[1])
+fit = sm.GLM.from_formula(sys.argv[2], frame, family=sm.families.Poisson()).fit()
 print(fit.summary(), fit.deviance)
 """
 

@@ -1,4 +1,6 @@
-"""Time one workload: jaxglm's first call, warm calls, memory and passes, then each peer at equal accuracy."""
+"""Time one workload: jaxglm's first call, warm calls, memory and passes, then each peer at equal
+accuracy.
+"""
 
 import contextlib
 import threading
@@ -15,7 +17,9 @@ TOLERANCES = [10.0**-k for k in range(2, 13)]
 
 @dataclass
 class Job:
-    """`ours()` and each `peers[name](tolerance)` give coefficients, from which `objective` gives one value per fit."""
+    """`ours()` and each `peers[name](tolerance)` give coefficients, from which `objective` gives
+    one value per fit.
+    """
 
     ours: Callable
     peers: dict[str, Callable]
@@ -62,7 +66,10 @@ def peak_memory():
 
 
 def _passes(job):
-    """The time of each gradient pass that the host makes over all the rows. A compiled loop shows none."""
+    """The time of each gradient pass that the host makes over all the rows.
+
+    A compiled loop shows none.
+    """
     from jaxglm.objective import passes, sources
 
     seen, total = [], sources.Memory.total
@@ -100,7 +107,7 @@ def _copy_bandwidth():
 
 
 def _peer(peer, job, best, patience):
-    """The peer's time at its loosest tolerance that passes, or why it has none; and its objective."""
+    """The peer's time at its loosest tolerance that passes, or why it has none, and its loss."""
     for tolerance in job.tolerances:
         seconds, coef = timed(peer, tolerance)
         value = job.objective(coef)

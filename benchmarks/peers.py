@@ -1,4 +1,5 @@
-"""The other libraries. Each function maps peer names to functions from a tolerance to coefficients, intercept first.
+"""The other libraries. Each function maps peer names to functions from a tolerance to coefficients,
+intercept first.
 
 A peer imports its library when it is called, so an absent one is skipped by name.
 """
@@ -81,7 +82,10 @@ def statsmodels(model, x, y):
 def paths(
     x, y, alphas, l1_ratio, folds=(None,), solvers=("adelie", "glmnet", "glum", "scikit-learn")
 ):
-    """Logistic paths, one for each mask of training rows. Each peer gets the layout that it prefers, for free."""
+    """Logistic paths, one for each mask of training rows.
+
+    Each peer gets the layout that it prefers, for free.
+    """
     by_column = np.asfortranarray(x)
 
     def subset(matrix, rows):
@@ -96,7 +100,8 @@ def paths(
 
         weights = None if rows is None else rows / rows.sum()
         state = adelie.grpnet(
-            by_column, adelie.glm.binomial(y, weights=weights), alpha=l1_ratio, lmda_path=alphas, tol=tol, irls_tol=tol,
+            by_column, adelie.glm.binomial(y, weights=weights), alpha=l1_ratio,
+            lmda_path=alphas, tol=tol, irls_tol=tol,
             early_exit=False, progress_bar=False, n_threads=threads,
         )  # fmt: skip
         return np.column_stack([state.intercepts, state.betas.toarray()])
@@ -185,7 +190,9 @@ def _vmapped_irls(tol):
 
 
 def many_poisson(x, responses, chunk):
-    """Coefficients and standard errors for each column of `responses`, under `vmap`, `chunk` columns at a time."""
+    """Coefficients and standard errors for each column of `responses`, under `vmap`, `chunk`
+    columns at a time.
+    """
 
     def fit(build, tol):
         import jax
@@ -216,9 +223,12 @@ def optax_loop(x, y, rates, batch_size, epochs):
 
         def step(carry, rows):
             coef, state = carry
-            loss = lambda coef: optax.sigmoid_binary_cross_entropy(
-                x[rows] @ coef[1:] + coef[0], y[rows]
-            ).mean()  # noqa: E731
+
+            def loss(coef):
+                return optax.sigmoid_binary_cross_entropy(
+                    x[rows] @ coef[1:] + coef[0], y[rows]
+                ).mean()
+
             updates, state = optimizer.update(jax.grad(loss)(coef), state)
             return (coef + updates, state), None
 

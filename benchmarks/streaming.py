@@ -1,4 +1,6 @@
-"""Fits beyond memory: `python -m benchmarks.streaming` prints time, peak memory and agreement at 2M and 20M rows."""
+"""Fits beyond memory: `python -m benchmarks.streaming` prints time, peak memory and agreement at 2M
+and 20M rows.
+"""
 
 import json
 import resource
@@ -74,7 +76,8 @@ def run(kind, folder, files):
     rates = f"{rows / min(passes) / 1e6:.1f}M | {rows / read / 1e6:.1f}M"
     gap = np.abs(fit.coef - whole.coef).max()
     print(
-        f"| {kind} | {files}M | {seconds:.1f} s | {len(passes)} | {rates} | {peak:.0f} MB | {gap:.0e} |"
+        f"| {kind} | {files}M | {seconds:.1f} s | {len(passes)} | {rates} | {peak:.0f} MB | "
+        f"{gap:.0e} |"
     )
 
 
@@ -84,7 +87,8 @@ if __name__ == "__main__":
         write(Path(folder), files) if kind == "write" else run(kind, Path(folder), files)
         sys.exit()
     print(
-        "| source | rows | whole fit | solver passes | rows/s, a pass | rows/s, reading alone | peak memory | gap |"
+        "| source | rows | whole fit | solver passes | rows/s, a pass | rows/s, reading alone | "
+        "peak memory | gap |"
     )
     print("|---" * 8 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:

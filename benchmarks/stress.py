@@ -1,4 +1,6 @@
-"""Growth and leaks: `python -m benchmarks.stress` runs each job at its usual size and at ten times that."""
+"""Growth and leaks: `python -m benchmarks.stress` runs each job at its usual size and at ten times
+that.
+"""
 
 import contextlib
 import functools
@@ -65,7 +67,8 @@ def growth(name):
         times.append(min(timed(job)[0] for _ in range(2)))
         memory.append(f"{peak[0]:.0f} MB")
     print(
-        f"| {name} | {times[0]:.2f} s | {times[1]:.2f} s | {times[1] / times[0]:.1f}× | {' | '.join(memory)} |"
+        f"| {name} | {times[0]:.2f} s | {times[1]:.2f} s | {times[1] / times[0]:.1f}× | "
+        f"{' | '.join(memory)} |"
     )
 
 

@@ -1,4 +1,7 @@
-"""The CPU workloads. Each takes a factor for its number of rows, so that it can be run on other sizes."""
+"""The CPU workloads.
+
+Each takes a factor for its number of rows, so that it can be run on other sizes.
+"""
 
 import numpy as np
 

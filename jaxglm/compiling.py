@@ -22,7 +22,8 @@ def _jitted(function: Callable, static: tuple[int, ...], effort: Effort) -> Any:
     if jax.default_backend() == "cpu" and effort == "full":
         options["xla_cpu_prefer_vector_width"] = 512  # where the processor has it
     if jax.default_backend() == "gpu":
-        # Trying out kernels for each product takes many seconds, and at full precision cuBLAS's own choice wins anyway.
+        # Trying out kernels for each product takes many seconds, and at full precision cuBLAS's own
+        # choice wins anyway.
         options |= {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
     return jax.jit(function, static_argnums=static, compiler_options=options or None)
 

@@ -1,6 +1,7 @@
 """Cholesky factors that are safe to compute for a batch, from several threads at once.
 
-On a CPU, LAPACK shares a batch among XLA's threads and waits for them, which deadlocks if each is doing the same.
+On a CPU, LAPACK shares a batch among XLA's threads and waits for them, which deadlocks if each is
+doing the same.
 """
 
 import contextlib
@@ -66,7 +67,7 @@ def inverse_root(matrix: Array) -> Array:
 
 
 def solve_semidefinite(matrix: Array, vector: Array) -> Array:
-    """A solution for a small matrix that may have a flat direction, along which it does not move."""
+    """A solution for a small matrix, which does not move along any flat direction."""
     root = _eliminate(matrix, 100 * jnp.finfo(matrix.dtype).eps * jnp.abs(jnp.diagonal(matrix)))
     return (root @ vector) @ root
 
@@ -88,7 +89,8 @@ _limiter: list[Any] = []
 def quiet_lapack(size: int) -> Iterator[None]:
     """Keep LAPACK to one thread while factorising matrices of a middling size.
 
-    Its idle threads spin for a tenth of a second after each call, which slows the passes in between by a third.
+    Its idle threads spin for a tenth of a second after each call, which slows the passes in between
+    by a third.
     """
     user = object()
     if SMALL < size <= 1500:

@@ -12,7 +12,8 @@ from jaxglm.objective.lanes import Common
 class Penalty(NamedTuple):
     """½Σ ridge·x² − tilt·x + Σ over groups of ‖lasso∘x‖₂, with lower ≤ x ≤ upper.
 
-    Each array has an entry per coefficient, in the solver's coordinates. Without `groups`, each is its own group.
+    Each array has an entry per coefficient, in the solver's coordinates. Without `groups`, each is
+    its own group.
     """
 
     ridge: Any
@@ -84,7 +85,8 @@ class Penalty(NamedTuple):
             return self.project(x)
         if self.groups is None:
             return self.project(x - jnp.clip(x, -steps * self.lasso, steps * self.lasso))
-        # Each entry shrinks by r/(r + pull), where r is the group's new norm. Bounds here are only 0 or infinite.
+        # Each entry shrinks by r/(r + pull), where r is the group's new norm. Bounds here are only
+        # 0 or infinite.
         x = self.project(x)
         pull, size = jnp.where(self.lasso > 0, steps * self.lasso**2, 1), (self.lasso * x) ** 2
 
@@ -99,7 +101,9 @@ class Penalty(NamedTuple):
         return jnp.where(self.lasso > 0, x * norm / (norm + pull), x)
 
     def excess(self, x: Array, gradient: Array) -> Array:
-        """The pull on each group that sits at zero, as a multiple of the pull that its penalty can hold."""
+        """The pull on each group that sits at zero, as a multiple of the pull that its penalty can
+        hold.
+        """
         if self.lower is not None:
             blocked = ((x <= self.lower) & (gradient > 0)) | ((x >= self.upper) & (gradient < 0))
             gradient = jnp.where(blocked, 0, gradient)

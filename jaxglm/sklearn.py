@@ -28,7 +28,10 @@ __all__ = ["GLMClassifier", "GLMClassifierCV", "GLMRegressor", "GLMRegressorCV"]
 
 
 def _is_plain(array: Any, ndim: int) -> bool:
-    """Whether it is sure to pass scikit-learn's checks unchanged. They would take as long as a small fit."""
+    """Whether it is sure to pass scikit-learn's checks unchanged.
+
+    They would take as long as a small fit.
+    """
     return (
         type(array) is np.ndarray
         and array.ndim == ndim
@@ -70,7 +73,10 @@ class _GLM(BaseEstimator):
         return tags
 
     def _checked(self, X: Any, reset: bool) -> Any:
-        """Frames keep their categories and JAX arrays their device. NaN is left to jaxglm, which finds it for free."""
+        """Frames keep their categories and JAX arrays their device.
+
+        NaN is left to jaxglm, which finds it for free.
+        """
         as_given = is_frame(X) or (isinstance(X, jax.Array) and X.ndim == 2) or _is_plain(X, 2)
         fewest = 2 if reset and isinstance(self, _CrossValidated) else 1
         rules = dict(accept_sparse="csr", ensure_all_finite=False, ensure_min_samples=fewest)
@@ -105,7 +111,8 @@ class _GLM(BaseEstimator):
         values = self.fit_.predict(self._checked(X, reset=False), kind, offset=offset)
         if is_frame(X) and len(gaps := np.argwhere(~np.isfinite(values))):
             raise ValueError(
-                f"Row {gaps[0, 0]} has no finite prediction. Look for NaN or infinity in X and offset."
+                f"Row {gaps[0, 0]} has no finite prediction. "
+                "Look for NaN or infinity in X and offset."
             )
         return values
 
@@ -129,7 +136,10 @@ class _CrossValidated(_GLM):
     def fit(
         self, X: Any, y: Any, sample_weight: Any = None, offset: Any = None, groups: Any = None
     ) -> Self:
-        """Fit every penalty on every fold, and keep the chosen one. Rows of one of the `groups` share a fold."""
+        """Fit every penalty on every fold, and keep the chosen one.
+
+        Rows of one of the `groups` share a fold.
+        """
         if self.rule not in ("best", "1se"):
             raise unknown("rule", self.rule, ("best", "1se"))
         arguments = self._arguments(X, y, weights=sample_weight, offset=offset, clusters=groups)
@@ -176,12 +186,15 @@ class _Classifier(ClassifierMixin, _GLM):
         family = as_family(automatic if self.family == "auto" else self.family)
         if not takes_labels(family):
             raise ValueError(
-                f"A classifier's family is binomial or multinomial, not {family.name}. Use GLMRegressor."
+                f"A classifier's family is binomial or multinomial, not {family.name}. "
+                "Use GLMRegressor."
             )
         return Labels(codes.astype(np.int32), self.classes_), family
 
     def decision_function(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The linear predictor: a column for each class, or for two classes one value that favours the second."""
+        """The linear predictor: a column for each class, or for two classes one value that favours
+        the second.
+        """
         z = self._predict(X, "link", offset)
         return z[:, 1] - z[:, 0] if z.shape[1:] == (2,) else z
 
@@ -195,7 +208,10 @@ class _Classifier(ClassifierMixin, _GLM):
             return np.log(self.predict_proba(X, offset))
 
     def predict(self, X: Any, offset: Any = None) -> np.ndarray:
-        """The most probable class. Under a link such as cloglog, that is not the sign of the linear predictor."""
+        """The most probable class.
+
+        Under a link such as cloglog, that is not the sign of the linear predictor.
+        """
         likeliest = self.predict_proba(X, offset).argmax(axis=1)
         return self.classes_[likeliest]
 
@@ -208,8 +224,8 @@ class _Classifier(ClassifierMixin, _GLM):
 class GLMRegressor(_Regressor, _Single):
     """A generalised linear model, unpenalised by default.
 
-    The parameters are the keywords of `jaxglm.fit`, with `fit_intercept` for `intercept`. Fitting sets `coef_`,
-    `intercept_`, `n_iter_` and `fit_`, the `jaxglm.Fit` with its tables and tests.
+    The parameters are the keywords of `jaxglm.fit`, with `fit_intercept` for `intercept`. Fitting
+    sets `coef_`, `intercept_`, `n_iter_` and `fit_`, the `jaxglm.Fit` with its tables and tests.
     """
 
 
@@ -220,10 +236,11 @@ class GLMClassifier(_Classifier, _Single):
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class GLMRegressorCV(_Regressor, _CrossValidated):
-    """`GLMRegressor` with its penalty chosen from `alphas` and `l1_ratio`, which may be a list, by `jaxglm.sweep`.
+    """`GLMRegressor` with its penalty chosen from `alphas` and `l1_ratio`, which may be a list, by
+    `jaxglm.sweep`.
 
-    `rule` is "best" or "1se". Fitting also sets `alpha_`, `l1_ratio_`, `sweep_`, and for each point of the grid
-    `alphas_`, `l1_ratios_` and a row of `scores_`, which are losses.
+    `rule` is "best" or "1se". Fitting also sets `alpha_`, `l1_ratio_`, `sweep_`, and for each point
+    of the grid `alphas_`, `l1_ratios_` and a row of `scores_`, which are losses.
     """
 
 

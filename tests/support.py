@@ -1,4 +1,7 @@
-"""Seeded data and independent answers. Most tests share one shape, and so share compiled programs."""
+"""Seeded data and independent answers.
+
+Most tests share one shape, and so share compiled programs.
+"""
 
 import numpy as np
 from scipy import special

@@ -1,4 +1,6 @@
-"""Data on which GLM software goes wrong: each gets the right answer, or the right name for its trouble."""
+"""Data on which GLM software goes wrong: each gets the right answer, or the right name for its
+trouble.
+"""
 
 import numpy as np
 import pandas as pd

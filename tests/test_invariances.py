@@ -1,7 +1,8 @@
-"""What must not change a fit: the order, units, layout and home of its rows, or what else is being fitted.
+"""What must not change a fit: the order, units, layout and home of its rows, or what else is being
+fitted.
 
-Every test has the same columns, and rows that pad to one size, so that the compiled programs are shared. A new
-layout or batch compiles anew for each model, so those tests take one.
+Every test has the same columns, and rows that pad to one size, so that the compiled programs are
+shared. A new layout or batch compiles anew for each model, so those tests take one.
 """
 
 from concurrent.futures import ThreadPoolExecutor
@@ -188,7 +189,10 @@ def test_many_responses_against_each_alone(case):
 
 @cases("poisson")
 def test_streamed_against_in_memory(case, tmp_path, monkeypatch):
-    """The rows are sorted, so each batch has levels that the others lack. `tol` is the default in memory."""
+    """The rows are sorted, so each batch has levels that the others lack.
+
+    `tol` is the default in memory.
+    """
     monkeypatch.setattr(streaming, "BATCH_BYTES", 10_000)
     frame = case.frame.assign(y=case.y, **case.per_row).sort_values("g")
     frame.to_parquet(tmp_path / "rows.parquet", row_group_size=100)
@@ -200,7 +204,10 @@ def test_streamed_against_in_memory(case, tmp_path, monkeypatch):
 
 
 def test_fits_in_threads_do_not_disturb_each_other():
-    """Each thread fits every model, out of step with the others. Fitting turns x64 on, for its own thread only."""
+    """Each thread fits every model, out of step with the others.
+
+    Fitting turns x64 on, for its own thread only.
+    """
     work = [
         [make_case(name, seed) for name in np.roll(list(MODELS), seed)] * 2 for seed in range(4)
     ]

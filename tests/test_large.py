@@ -1,4 +1,6 @@
-"""The paths that large problems take: sampled and shared curvature, no Hessian at all, and X read in place."""
+"""The paths that large problems take: sampled and shared curvature, no Hessian at all, and X read
+in place.
+"""
 
 import numpy as np
 import pandas as pd

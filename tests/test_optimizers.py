@@ -590,7 +590,14 @@ def test_every_optimizer_takes_the_steps_of_a_loop_by_hand(every):
     assert_allclose(fit.coef, expected - expected[:, :1], atol=1e-8)
 
 
-UNCONSTRAINED = ("lbfgs", "dadapt_adamw", "muon", "galore", "schedule_free_sgd", "schedule_free_adamw")
+UNCONSTRAINED = (
+    "lbfgs",
+    "dadapt_adamw",
+    "muon",
+    "galore",
+    "schedule_free_sgd",
+    "schedule_free_adamw",
+)
 
 
 @pytest.mark.slow

@@ -1,4 +1,7 @@
-"""Saved models open whole, and bad files are named. The files in saved/ must open in every later release."""
+"""Saved models open whole, and bad files are named.
+
+The files in saved/ must open in every later release.
+"""
 
 import json
 import pickle

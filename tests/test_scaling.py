@@ -1,4 +1,6 @@
-"""Several devices, files, memory maps and checkpoints give the answers of one device with the rows in memory."""
+"""Several devices, files, memory maps and checkpoints give the answers of one device with the rows
+in memory.
+"""
 
 import json
 import shutil
@@ -165,7 +167,9 @@ HOST = """
 import json, jax
 jax.config.update("jax_cpu_collectives_implementation", "gloo")
 number, address = int(sys.argv[1]), sys.argv[2]
-jax.distributed.initialize(address, 2, number, coordinator_bind_address=address, cluster_detection_method="deactivate")
+jax.distributed.initialize(
+    address, 2, number, coordinator_bind_address=address, cluster_detection_method="deactivate"
+)
 from test_scaling import *
 rows = FRAME[:333] if number == 0 else FRAME[333:]
 fit = jg.fit(FORMULA, rows, clusters="site", **MODEL)

@@ -24,7 +24,9 @@ def options_for(x: Any, keywords: dict[str, Any]) -> Options:
 def record_of(
     problem: Problem, intake: Intake, asked: Points, points: Points, results: Arrays, *given: Any
 ) -> Record:
-    """The record of finished fits, which from here on rely on nothing that the user could change unnoticed."""
+    """The record of finished fits, which from here on rely on nothing that the user could change
+    unnoticed.
+    """
     frame = next(filter(is_frame, given), None)
     snapshot = (
         None

@@ -34,9 +34,10 @@ def fit_many(
 ) -> Fits:
     """Fit m independent models that share X. It takes what `fit` takes.
 
-    `fit_many(X, Y)` or `fit_many("~ x + g", frame, responses=Y)` fits each column of Y, which may also be a list of the
-    frame's columns. `fit_many(Z, y, candidates=G)` fits Z plus each column of G, which is named "candidate".
-    Offsets and weights are (n,) or (n, m), and a family parameter may be (m,).
+    `fit_many(X, Y)` or `fit_many("~ x + g", frame, responses=Y)` fits each column of Y, which may
+    also be a list of the frame's columns. `fit_many(Z, y, candidates=G)` fits Z plus each column of
+    G, which is named "candidate". Offsets and weights are (n,) or (n, m), and a family parameter
+    may be (m,).
     """
     options, frame = options_for(X, {"family": family, **keywords}), Y if isinstance(X, str) else X
     if streaming.is_scan(Y) or options.validation is not None:
@@ -74,7 +75,8 @@ def fit_many(
         problem = prepare(intake, shared, batch=True, own_column="column" in own)
         if problem.likelihood.shape and "offset" in own:
             raise ValueError(
-                "With a vector natural parameter, the models of fit_many share one offset of shape (n,)."
+                "With a vector natural parameter, the models of fit_many share one offset of "
+                "shape (n,)."
             )
         problem.members = _members(own, table, options)
         if "weights" in own:
@@ -116,7 +118,8 @@ def _checked(own: dict[str, Any], table: Table, family: Family) -> tuple[dict[st
         array = value.tocsr() if arrays.is_sparse(value) else arrays.as_numbers(value, title)
         if array.ndim != 2 or not array.shape[1]:
             raise ValueError(
-                f"{title} must be (rows, models), with at least one model, but has shape {array.shape}."
+                f"{title} must be (rows, models), with at least one model, but has shape "
+                f"{array.shape}."
             )
         arrays.check_length(array.shape[0], title, table.n_given)
         array = array if table.kept is None else array[table.kept]
@@ -127,7 +130,8 @@ def _checked(own: dict[str, Any], table: Table, family: Family) -> tuple[dict[st
         and len(set(counts.values())) > 1
     ):
         raise ValueError(
-            f"These must all have a column for each model, but their numbers of columns differ: {counts}."
+            "These must all have a column for each model, but their numbers of columns differ: "
+            f"{counts}."
         )
     for key, array in checked.items():
         if key == "y":
@@ -150,14 +154,15 @@ def _checked(own: dict[str, Any], table: Table, family: Family) -> tuple[dict[st
 
 
 def _per_model(family: Family, count: int) -> tuple[Family, dict[str, np.ndarray]]:
-    """The family with one value for each parameter, and the parameters that have a value per model."""
+    """The family with one value for each parameter, and the parameters that vary by model."""
     params = {
         name: np.asarray(value, float) for name, value in family.params.items() if np.ndim(value)
     }
     for name, values in params.items():
         if values.shape != (count,):
             raise ValueError(
-                f"{name} must be one number or one per model, ({count},), but has shape {values.shape}."
+                f"{name} must be one number or one per model, ({count},), but has shape "
+                f"{values.shape}."
             )
     return family.with_params(**{name: values[0] for name, values in params.items()}), params
 

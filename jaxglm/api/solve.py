@@ -31,7 +31,10 @@ from jaxglm.solvers.status import Status
 )
 @dataclass(frozen=True)
 class Solution:
-    """`coef` has the intercept first, and 0 for an aliased column. `Status.from_code` names the integer `status`."""
+    """`coef` has the intercept first, and 0 for an aliased column.
+
+    `Status.from_code` names the integer `status`.
+    """
 
     coef: Array
     status: Array
@@ -45,7 +48,10 @@ class Solution:
         return self.status == Status.CONVERGED.code
 
     def predict(self, X: ArrayLike, kind: str = "mean", offset: ArrayLike | None = None) -> Array:
-        """The "mean" or the "link" for each row. A solution that came out of `vmap` gives a leading axis."""
+        """The "mean" or the "link" for each row.
+
+        A solution that came out of `vmap` gives a leading axis.
+        """
         if kind not in ("mean", "link"):
             raise ValueError(f'kind must be "mean" or "link", not {kind!r}.')
         if self.status.ndim:
@@ -78,10 +84,11 @@ def solve(
     max_iter: ArrayLike = 100,
     start: ArrayLike | None = None,
 ) -> Solution:
-    """Fit a model to dense arrays, as a pure JAX function. It follows its inputs' dtype, and raises nothing on values.
+    """Fit a model to dense arrays, as a pure JAX function. It follows its inputs' dtype, and raises
+    nothing on values.
 
-    Derivatives with respect to the data, the penalty and the family's parameters come from the implicit function
-    theorem, with the observed Hessian on the active set.
+    Derivatives with respect to the data, the penalty and the family's parameters come from the
+    implicit function theorem, with the observed Hessian on the active set.
     """
     X, y, family = (
         jnp.asarray(X),
@@ -90,11 +97,13 @@ def solve(
     )
     if solver not in ("auto", "newton"):
         raise ValueError(
-            f"solve uses Newton's method, whose optimum can be differentiated. For {solver!r}, use fit."
+            "solve uses Newton's method, whose optimum can be differentiated. "
+            f"For {solver!r}, use fit."
         )
     if X.ndim != 2 or not X.shape[0] or y.shape[:1] != X.shape[:1]:
         raise ValueError(
-            f"X must be (rows, columns) and y must have as many rows, not shapes {X.shape} and {y.shape}."
+            f"X must be (rows, columns) and y must have as many rows, not shapes {X.shape} and "
+            f"{y.shape}."
         )
     if missing := [name for name, value in family.params.items() if value is None]:
         raise ValueError(
@@ -103,7 +112,8 @@ def solve(
     if family.name == "multinomial" and family.parts.statistic is None:
         if isinstance(y, jax.core.Tracer):
             raise ValueError(
-                "The number of classes cannot be read from a traced y. Use Multinomial(n_classes=...)."
+                "The number of classes cannot be read from a traced y. "
+                "Use Multinomial(n_classes=...)."
             )
         family = Multinomial(int(np.max(np.asarray(y))) + 1)
     dtype = (
@@ -136,7 +146,8 @@ def solve(
         )
     if np.ndim(alpha) or np.ndim(l1_ratio):
         raise ValueError(
-            "alpha and l1_ratio must be scalars. Use vmap for several, or penalty_factor for one per column."
+            "alpha and l1_ratio must be scalars. "
+            "Use vmap for several, or penalty_factor for one per column."
         )
     groups = None if terms.groups is None else tuple(terms.groups.tolist())
     lasso = isinstance(l1_ratio, jax.core.Tracer) or bool(np.asarray(l1_ratio))

@@ -45,10 +45,14 @@ def sweep(
     """Fit a model at every point of a grid, and on every fold. It takes what `fit` takes, and:
 
     Args:
-        grid: a dict of values to combine, or a list of dicts with one point each. Its keys are `alpha`, `l1_ratio`,
-            family parameters, and an optax solver's hyperparameters and seed. `"alpha": "auto"` is a path of 100.
-        cv: a number of folds, a fold label per row (−1: always in training), a column of them, or a splitter.
-        metric: a loss by name, or a function of (y, mean). The default is the held-out mean deviance, or the negative
+        grid: a dict of values to combine, or a list of dicts with one point each. Its keys are
+            `alpha`, `l1_ratio`,
+            family parameters, and an optax solver's hyperparameters and seed. `"alpha": "auto"` is
+            a path of 100.
+        cv: a number of folds, a fold label per row (−1: always in training), a column of them, or a
+            splitter.
+        metric: a loss by name, or a function of (y, mean). The default is the held-out mean
+            deviance, or the negative
             log-likelihood where the points differ in their family parameters.
         refit: whether to fit each point on all the rows as well.
     """
@@ -118,7 +122,10 @@ def _points(problem: Problem, params: dict[str, np.ndarray], count: int) -> Poin
 
 
 def _add_folds(problem: Problem, intake: Intake, cv: Any, frame: Any) -> tuple[int, Any]:
-    """Give the rows their folds. Returns how many there are, and what tells these folds from others."""
+    """Give the rows their folds.
+
+    Returns how many there are, and what tells these folds from others.
+    """
     source, devices, table = problem.source, intake.devices, intake.table
     if table is None or (devices.across_hosts and folds.is_count(cv)):
         count, identity = _add_computed_folds(problem, intake, cv), cv
@@ -145,13 +152,16 @@ def _add_folds(problem: Problem, intake: Intake, cv: Any, frame: Any) -> tuple[i
     ):
         if len(empty := np.flatnonzero(weights == 0)):
             raise ValueError(
-                f"Fold {empty[0]} of cv has no {what} rows with weight. Use fewer folds, or other labels."
+                f"Fold {empty[0]} of cv has no {what} rows with weight. "
+                "Use fewer folds, or other labels."
             )
     return count, identity
 
 
 def _add_computed_folds(problem: Problem, intake: Intake, cv: Any) -> int:
-    """For rows that are never all in view: by a column of the files, or by a hash of the row's or cluster's number."""
+    """For rows that are never all in view: by a column of the files, or by a hash of the row's or
+    cluster's number.
+    """
     source = problem.source
     if isinstance(cv, str):
         held = np.array([label != -1 for label in intake.levels["folds"]])
@@ -181,7 +191,9 @@ def _add_computed_folds(problem: Problem, intake: Intake, cv: Any) -> int:
 def _scores(
     problem: Problem, points: Points, results: Arrays, metric: metrics.Metric
 ) -> np.ndarray:
-    """Of each lane that has a fold, on that fold; without folds, of each lane on the validation rows."""
+    """Of each lane that has a fold, on that fold; without folds, of each lane on the validation
+    rows.
+    """
     source, role = problem.validation, TRAINING
     if (held := points.fold >= 0).any():
         source, role, points = problem.source, HELD_OUT, points.take(held)
@@ -200,7 +212,8 @@ def _scores(
     )
     scores = problem.in_groups(score, points.size, width)["scores"]
     if metric == "deviance" and np.isnan(scores).all():
-        # The family has no finite saturated term. Leaving it out shifts all of a fold's scores alike.
+        # The family has no finite saturated term. Leaving it out shifts all of a fold's scores
+        # alike.
         scores = (
             2 * problem.in_groups(lambda index: score(index, "loss"), points.size, width)["scores"]
         )

@@ -9,7 +9,9 @@ import platformdirs
 
 
 def private_folder() -> Path | None:
-    """The cache's folder, if there is one that only this user can write: its entries are machine code."""
+    """The cache's folder, if there is one that only this user can write: its entries are machine
+    code.
+    """
     chosen = os.environ.get("JAXGLM_CACHE")
     if chosen is not None and chosen.lower() in ("", "0", "off"):
         return None
@@ -29,5 +31,6 @@ def enable() -> None:
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     jax.config.update("jax_persistent_cache_min_entry_size_bytes", 0)
-    # On a full disk or a damaged entry JAX just compiles again, but it would warn for every program.
+    # On a full disk or a damaged entry JAX just compiles again, but it would warn for every
+    # program.
     warnings.filterwarnings("ignore", "Error (reading|writing) persistent compilation cache")

@@ -18,7 +18,9 @@ class Basis(NamedTuple):
 
     @classmethod
     def of(cls, x: Any, intercept: bool) -> "Basis":
-        """From a few rows. A median resists outliers and centres a constant exactly; a power of 2 scales exactly."""
+        """From a few rows. A median resists outliers and centres a constant exactly; a power of 2
+        scales exactly.
+        """
         xp = x.__array_namespace__()
         x = x[:: max(len(x) // TYPICAL_ROWS, 1)]
         center = xp.sort(x, axis=0)[len(x) // 2] if intercept else xp.zeros_like(x[0])
@@ -32,7 +34,10 @@ class Basis(NamedTuple):
         return self._shifted(coef + 0 * self.scale[..., None], 1) * self.scale[..., None]
 
     def _shifted(self, coef: Any, sign: int) -> Any:
-        """Move the intercept by the centres' share. A NumPy array, which may be large, is changed in place."""
+        """Move the intercept by the centres' share.
+
+        A NumPy array, which may be large, is changed in place.
+        """
         if isinstance(coef, np.ndarray):
             coef[..., 0, :] += sign * np.einsum("...p,...pk->...k", self.center, coef)
             return coef

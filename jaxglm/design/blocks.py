@@ -1,7 +1,7 @@
 """A few rows of X, and the products X·β, Xᵀr and XᵀWX over them.
 
-Each kind of part has `width`, `array`, `squared`, `matvec`, `rmatvec` and `gram`. Coefficients and residuals may carry
-a trailing axis, for a vector η.
+Each kind of part has `width`, `array`, `squared`, `matvec`, `rmatvec` and `gram`. Coefficients and
+residuals may carry a trailing axis, for a vector η.
 """
 
 import math
@@ -29,7 +29,10 @@ def symmetric(lower: list[list[Array]]) -> Array:
 
 @dataclass(frozen=True)
 class DenseBlock:
-    """Rows of a dense part. A column-major X stays `transposed`: turning it costs more than the products do."""
+    """Rows of a dense part.
+
+    A column-major X stays `transposed`: turning it costs more than the products do.
+    """
 
     values: Array
     transposed: bool = False
@@ -59,7 +62,10 @@ class DenseBlock:
         return jnp.moveaxis(jnp.tensordot(residual, self.values, (0, 0)), -1, 0)
 
     def gram(self, weights: Array, many: int) -> Array:
-        """XᵀWX in the dtype of the weights. `many` is the number of weight vectors mapped over this call."""
+        """XᵀWX in the dtype of the weights.
+
+        `many` is the number of weight vectors mapped over this call.
+        """
         x = self.values.astype(weights.dtype)
         if many >= 2 * self.width:
             # All the Hessians are then one product of the weights with the rows' outer products.
@@ -68,7 +74,8 @@ class DenseBlock:
             position[rows, columns] = position[columns, rows] = np.arange(len(rows))
             x = x if self.transposed else x.T
             return ((x[rows] * x[columns]) @ weights)[position]
-        # XLA has no symmetric product, so a wide one is cut into panels and only the lower ones are formed.
+        # XLA has no symmetric product, so a wide one is cut into panels and only the lower ones are
+        # formed.
         axis, count = int(not self.transposed), range(min(self.width // 200, 3) + 1)
         panels = jnp.array_split(x, len(count), axis)
         weighted = [panel * jnp.expand_dims(weights, axis) for panel in panels]
@@ -84,7 +91,8 @@ class DenseBlock:
 class IndexedBlock:
     """Rows of categorical codes or of a sparse matrix, as segments of k entries.
 
-    An unused entry has column `width`. Without `values` each entry is 1; without `rows`, segment i is row i.
+    An unused entry has column `width`. Without `values` each entry is 1; without `rows`, segment i
+    is row i.
     """
 
     columns: Array
@@ -193,7 +201,10 @@ Part = DenseBlock | IndexedBlock
 
 @dataclass(frozen=True)
 class Block:
-    """Parts side by side. Results come part by part; `Design` joins them once they are summed over all blocks."""
+    """Parts side by side.
+
+    Results come part by part; `Design` joins them once they are summed over all blocks.
+    """
 
     parts: tuple[Part, ...]
 
@@ -208,7 +219,8 @@ class Block:
         return replace(self, parts=tuple(part.squared() for part in self.parts))
 
     def gram(self, weights: Array, many: int, dtype: Any) -> list[list[Array]]:
-        """The lower triangle of XᵀWX. Weights with two trailing axes give each piece two leading ones.
+        """The lower triangle of XᵀWX. Weights with two trailing axes give each piece two leading
+        ones.
 
         The costly pieces, those of a part with itself, are formed in `dtype`.
         """
@@ -229,7 +241,9 @@ class Block:
     def arrow(
         self, weights: Array, levels: int, many: int
     ) -> tuple[list[list[Array]], list[Array], Array]:
-        """XᵀWX around the last categorical: the other columns' part, the border, and its own, which is diagonal."""
+        """XᵀWX around the last categorical: the other columns' part, the border, and its own, which
+        is diagonal.
+        """
         assert isinstance(self.parts[-1], IndexedBlock)
         others, last = self.parts[-1].split_last(levels)
         rest = Block(self.parts[:-1] + (others,) * bool(others.width))

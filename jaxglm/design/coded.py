@@ -6,7 +6,8 @@ import numpy as np
 
 
 class Coded(NamedTuple):
-    """`width` columns, of which each row sets at most one: column `codes[i]`, or none where that is -1.
+    """`width` columns, of which each row sets at most one: column `codes[i]`, or none where that is
+    -1.
 
     The entry is 1, or `values[i]` in an interaction with a number.
     """

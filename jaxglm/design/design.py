@@ -36,7 +36,8 @@ def choose(values: Array, rows: Run | Array, axis: int = 0) -> Array:
 class Dense:
     """A dense part, centred and scaled as each block is read.
 
-    `values` is the matrix (its transpose if `column_major`), or a flat buffer in which that starts at `lead`.
+    `values` is the matrix (its transpose if `column_major`), or a flat buffer in which that starts
+    at `lead`.
     """
 
     values: Array
@@ -83,8 +84,8 @@ class Dense:
 class Indexed:
     """Categorical codes or a sparse matrix: see `IndexedBlock`.
 
-    Where rows differ much in length, row i holds segments `starts[i]` up to `starts[i + 1]`. No row holds more than
-    `longest`, and no `run_rows` consecutive rows hold more than `run_segments`.
+    Where rows differ much in length, row i holds segments `starts[i]` up to `starts[i + 1]`. No row
+    holds more than `longest`, and no `run_rows` consecutive rows hold more than `run_segments`.
     """
 
     columns: Array
@@ -108,7 +109,9 @@ class Indexed:
         return IndexedBlock(columns, values, owners, rows.size, self.width, dtype)
 
     def _segments(self, rows: Run | Array) -> tuple[Any, Any, Any]:
-        """Which segments to read, the row within the block that each belongs to, and whether it belongs at all."""
+        """Which segments to read, the row within the block that each belongs to, and whether it
+        belongs at all.
+        """
         assert self.rows is not None and self.starts is not None
         if isinstance(rows, Run):
             segments = Run(
@@ -127,7 +130,8 @@ class Indexed:
 class Design:
     """An intercept, then stored parts, then any column that belongs to one fit of a batch.
 
-    Coefficients go in and results come out in the user's order: stored column i is the user's column `order[i]`.
+    Coefficients go in and results come out in the user's order: stored column i is the user's
+    column `order[i]`.
     """
 
     parts: tuple[Dense | Indexed, ...]
@@ -163,7 +167,10 @@ class Design:
         return self._to_user_order(jnp.concatenate(pieces, axis), axis)
 
     def join_gram(self, lower: list[list[Array]]) -> Array:
-        """The matrix that `Block.gram` gave in pieces. For a vector η, coefficient (j, k) is at j·K + k."""
+        """The matrix that `Block.gram` gave in pieces.
+
+        For a vector η, coefficient (j, k) is at j·K + k.
+        """
         gram = self._to_user_order(self._to_user_order(symmetric(lower), -1), -2)
         return (
             gram

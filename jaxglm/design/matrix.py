@@ -15,7 +15,8 @@ MANY_LEVELS = 300
 class Codes(NamedTuple):
     """Several `Coded` terms side by side: k entries a row, of which the unused have column `width`.
 
-    The last entry's term has the last `last_factor` columns. A term of very many levels is put there.
+    The last entry's term has the last `last_factor` columns. A term of very many levels is put
+    there.
     """
 
     columns: np.ndarray
@@ -51,7 +52,10 @@ class Codes(NamedTuple):
 
 @dataclass(frozen=True)
 class Matrix:
-    """The columns of X, without an intercept. Stored column i (dense ones first) is the user's column `order[i]`."""
+    """The columns of X, without an intercept.
+
+    Stored column i (dense ones first) is the user's column `order[i]`.
+    """
 
     n_rows: int
     dense: Any = None
@@ -62,7 +66,10 @@ class Matrix:
     def from_pieces(
         cls, pieces: Sequence[Any], n_rows: int, order: np.ndarray | None = None
     ) -> Self:
-        """Gather dense arrays and `Coded` terms. Their i-th column is the user's column `order[i]`, or i."""
+        """Gather dense arrays and `Coded` terms.
+
+        Their i-th column is the user's column `order[i]`, or i.
+        """
         widths = [piece.width if isinstance(piece, Coded) else piece.shape[1] for piece in pieces]
         pieces, widths = (
             [p for p, width in zip(pieces, widths, strict=True) if width],

@@ -1,4 +1,6 @@
-"""Putting arrays on a device: large ones without a copy, small ones padded so that nearby sizes share a program."""
+"""Putting arrays on a device: large ones without a copy, small ones padded so that nearby sizes
+share a program.
+"""
 
 import collections
 import functools
@@ -21,7 +23,10 @@ RUN_ROWS = 4096
 
 
 def bucket(size: int) -> int:
-    """The least of 192, 384, 768, … that holds `size`. The edges avoid the round numbers that people choose."""
+    """The least of 192, 384, 768, … that holds `size`.
+
+    The edges avoid the round numbers that people choose.
+    """
     return 192 << ((max(size, 1) - 1) // 192).bit_length()
 
 
@@ -68,7 +73,9 @@ def _overwrite(whole: jax.Array, chunk: jax.Array, start: Any) -> jax.Array:
 
 
 def _send_in_chunks(array: np.ndarray, device: Any) -> jax.Array:
-    """Chunks are staged on several of the host's cores at once, which is three times as quick as one copy."""
+    """Chunks are staged on several of the host's cores at once, which is three times as quick as
+    one copy.
+    """
     whole, step = (
         jax.numpy.empty(array.shape, array.dtype, device=device),
         max(CHUNK_BYTES // array[0].nbytes, 1),
@@ -100,9 +107,11 @@ def padded(array: Any, capacity: int, dtype: Any, device: Any, axis: int = 0, fi
 
 
 def _from_aligned_start(array: np.ndarray) -> tuple[np.ndarray, int]:
-    """A flat view of a contiguous array that begins at the aligned address just before it, and how far before.
+    """A flat view of a contiguous array that begins at the aligned address just before it, and how
+    far before.
 
-    The few extra elements share a cache line with the first real one, so they are mapped; nothing uses them.
+    The few extra elements share a cache line with the first real one, so they are mapped; nothing
+    uses them.
     """
     flat, step = array.reshape(-1), array.itemsize
     lead = flat.ctypes.data % ALIGNMENT // step
@@ -148,7 +157,10 @@ def _place_dense(x: Any, basis: Basis, capacity: int, dtype: Any, device: Any) -
 def _segments(
     csr: Any, begins: np.ndarray, ends: np.ndarray, stored: int, k: int, dtype: Any
 ) -> tuple[Any, Any]:
-    """Windows of k entries from `begins`. An entry outside its row keeps its value, but goes to the unused column."""
+    """Windows of k entries from `begins`.
+
+    An entry outside its row keeps its value, but goes to the unused column.
+    """
     columns, values = _empty((stored, k), np.int32), _empty((stored, k), dtype)
     columns[len(begins) :], values[len(begins) :] = csr.shape[1], 0
     entries = [
@@ -168,7 +180,9 @@ def _segments(
 def _place_sparse(
     csr: Any, capacity: int, dtype: Any, device: Any, row_length: int | None
 ) -> Indexed:
-    """Pad each row to the longest where that wastes little; otherwise cut the rows into short segments."""
+    """Pad each row to the longest where that wastes little; otherwise cut the rows into short
+    segments.
+    """
     lengths, width = np.diff(csr.indptr), csr.shape[1]
     lengths = np.pad(lengths, (0, capacity - len(lengths)))
     longest, mean = max(int(lengths.max()), 1), csr.nnz / csr.shape[0]
@@ -214,9 +228,11 @@ def place(
     device: Any,
     row_length: int | None = None,
 ) -> Design:
-    """X on a device, with room for `capacity` rows. `basis` covers the intercept too, if there is one.
+    """X on a device, with room for `capacity` rows. `basis` covers the intercept too, if there is
+    one.
 
-    `row_length` pads every row of a sparse matrix to that many entries, so that several pieces get one shape.
+    `row_length` pads every row of a sparse matrix to that many entries, so that several pieces get
+    one shape.
     """
     parts: list[Dense | Indexed] = []
     if matrix.dense is not None:

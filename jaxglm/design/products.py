@@ -48,7 +48,10 @@ def _product(matrix: Array, vectors: Array) -> Array:
 def _lanes_last(
     size: int, batched: list[bool], matrix: Array, vectors: Array
 ) -> tuple[Array, bool]:
-    """A CPU repacks the right-hand side of every product, so the lanes go there. The barriers keep them there."""
+    """A CPU repacks the right-hand side of every product, so the lanes go there.
+
+    The barriers keep them there.
+    """
     if batched[0]:
         return jax.vmap(_product.fun, (0, 0 if batched[1] else None))(matrix, vectors), True
     found = _product(matrix, lax.optimization_barrier(jnp.moveaxis(vectors, 0, -1)))

@@ -66,7 +66,8 @@ def as_family(family: str | Family | type) -> Family:
     if isinstance(family, type) and family in FAMILIES.values():
         return family()
     raise TypeError(
-        f"family must be a name or a Family, not {family!r}. For a function, use Family(log_partition=f)."
+        f"family must be a name or a Family, not {family!r}. "
+        "For a function, use Family(log_partition=f)."
     )
 
 
@@ -93,6 +94,7 @@ def as_likelihood(
     link = family.parts.link if link is None else link
     if shape and link is not None:
         raise ValueError(
-            "A family with a vector natural parameter takes only its canonical link: leave link out."
+            "A family with a vector natural parameter takes only its canonical link: "
+            "leave link out."
         )
     return Likelihood(family, None if link is None else as_link(link), shape)

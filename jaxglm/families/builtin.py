@@ -90,7 +90,10 @@ class Binomial(BuiltIn):
         log_partition=softplus,
         link="logit",
         support=lambda y: (y >= 0) & (y <= 1),
-        support_text="between 0 and 1 (for counts of successes, pass the proportion as y and the trials as weights)",
+        support_text=(
+            "between 0 and 1 (for counts of successes, pass the proportion as y and the trials "
+            "as weights)"
+        ),
         natural=LINKS["logit"].predictor,
         deviance=_binomial_deviance,
         log_peak=_binomial_peak,
@@ -132,7 +135,10 @@ class QuasiPoisson(BuiltIn):
 
 
 class QuasiBinomial(BuiltIn):
-    """The binomial mean and variance function, with the dispersion estimated. It has no likelihood."""
+    """The binomial mean and variance function, with the dispersion estimated.
+
+    It has no likelihood.
+    """
 
     PARTS: dict[str, Any] = Binomial.PARTS | _QUASI | {"name": "quasibinomial"}
 
@@ -229,7 +235,7 @@ def _multinomial_sample(rng: Generator, mean: np.ndarray) -> np.ndarray:
 
 
 class Multinomial(BuiltIn):
-    """One label of K: a(η) = log Σ e^ηₖ. `n_classes` is needed only by `solve`, when y is traced."""
+    """One label of K: a(η) = log Σ e^ηₖ. `n_classes` is needed by `solve` for a traced y."""
 
     PARTS: dict[str, Any] = dict(
         name="multinomial",

@@ -1,4 +1,6 @@
-"""An exponential family, p(y | η, φ) = b(y, φ)·exp((η·T(y) − a(η)) / φ), defined by its log-partition a."""
+"""An exponential family, p(y | η, φ) = b(y, φ)·exp((η·T(y) − a(η)) / φ), defined by its
+log-partition a.
+"""
 
 import functools
 import inspect
@@ -42,7 +44,8 @@ class Parts(NamedTuple):
 class Family:
     """An exponential family. Only `log_partition` is required.
 
-    Each function is written for one observation, and receives by keyword the `params` that it names.
+    Each function is written for one observation, and receives by keyword the `params` that it
+    names.
 
     Args:
         log_partition: a(η), for a scalar or a vector η.
@@ -50,7 +53,8 @@ class Family:
         ranges: the open interval of each estimated parameter, by name; (0, ∞) by default.
         statistic: T(y); y itself by default. Its shape is the shape of η.
         log_base: log b(y) or log b(y, φ), for the log-likelihood.
-        support: whether each y in an array is possible. `support_text` finishes the sentence "y must be …".
+        support: whether each y in an array is possible. `support_text` finishes the sentence "y
+            must be …".
         domain: whether η is allowed. Without it, η is allowed where a(η) is a number.
         start: an η inside the domain, where 0 is not.
         dispersion: φ, or `None` to estimate it.
@@ -60,8 +64,10 @@ class Family:
         saturated: sup η·T(y) − a(η) as a function of y, in closed form.
         deviance: (z, T(y), link) → the unit deviance, in a form that keeps its digits.
         log_peak: (y, φ) → log p(y) when the mean is y; a form of `log_base` that keeps its digits.
-        weights_scale_dispersion: in the log-likelihood, a weight divides φ rather than repeating the row.
-        pearson_in_likelihood: the log-likelihood is taken at the Pearson dispersion, not the mean deviance.
+        weights_scale_dispersion: in the log-likelihood, a weight divides φ rather than repeating
+            the row.
+        pearson_in_likelihood: the log-likelihood is taken at the Pearson dispersion, not the mean
+            deviance.
         name: what tables call the family.
     """
 
@@ -80,7 +86,8 @@ class Family:
         for key, part in {"log_partition": log_partition, **parts}.items():
             if key not in Parts._fields:
                 raise TypeError(
-                    f"A family has no part {key!r}. Its parts are params, {', '.join(Parts._fields)}."
+                    f"A family has no part {key!r}. "
+                    f"Its parts are params, {', '.join(Parts._fields)}."
                 )
             if (
                 "Callable" in str(Parts.__annotations__[key])
@@ -123,7 +130,8 @@ class Family:
         return hash(self.parts)
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(f'{key}={value}' for key, value in self._params.items())})"
+        params = ", ".join(f"{key}={value}" for key, value in self._params.items())
+        return f"{type(self).__name__}({params})"
 
     def call(self, function: Callable, *args: Any) -> Any:
         """Call one of the parts with the parameters, and as many of the arguments, as it takes."""

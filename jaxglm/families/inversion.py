@@ -1,4 +1,7 @@
-"""Numerical stand-ins for the closed forms that a family or a link leaves out. Each gives NaN where it fails."""
+"""Numerical stand-ins for the closed forms that a family or a link leaves out.
+
+Each gives NaN where it fails.
+"""
 
 from collections.abc import Callable
 
@@ -19,7 +22,10 @@ def _divide(jacobian: Array, residual: Array) -> Array:
 def _damped_newton(
     residual: Function, merit: Function, start: Array, negligible: Array | float
 ) -> Array:
-    """A root of `residual`, by steps that lower `merit`. A step that would gain under `negligible` is the last."""
+    """A root of `residual`, by steps that lower `merit`.
+
+    A step that would gain under `negligible` is the last.
+    """
     eps = jnp.finfo(start.dtype).eps
 
     def iterate(state: tuple) -> tuple:
@@ -44,7 +50,8 @@ def _damped_newton(
             jnp.abs(jnp.vdot(error, step)) < 256 * negligible * jnp.abs(x).sum()
         )  # lost in rounding
         if x.ndim:
-            # Gains that were still large when they ceased were cut off by rounding, on the way to no finite root.
+            # Gains that were still large when they ceased were cut off by rounding, on the way to
+            # no finite root.
             count = jnp.where(
                 done & (count > 3) & (gain > 1e-4 * (1 + jnp.abs(value))), 2 * MAX_STEPS, count
             )

@@ -1,4 +1,4 @@
-"""A family joined to a link: the loss of one observation as a function of its linear predictor z."""
+"""A family joined to a link: the loss of one observation in terms of its linear predictor z."""
 
 import functools
 from dataclasses import dataclass, field, replace
@@ -103,14 +103,17 @@ class Likelihood:
         return jax.jvp(lambda z: jax.jvp(kernel, (z,), (one,))[1], (z,), (one,))[1]
 
     def curvature(self, z: Array, y: Array, expected: Array | bool) -> Array:
-        """The loss's second derivative: observed, or expected (Fisher's), which is never negative."""
+        """The loss's second derivative: observed, or expected (Fisher's), never negative."""
         observed = self._second_derivative(z, self.family.statistic(y))
         if self._canonical or expected is False:
             return observed
         return jnp.where(expected | ~jnp.isfinite(observed), self.information(z), observed)
 
     def information(self, z: Array) -> Array:
-        """Fisher's curvature. The loss is linear in T, so this is the observed one at T = μ; if canonical, at any T."""
+        """Fisher's curvature.
+
+        The loss is linear in T, so this is the observed one at T = μ; if canonical, at any T.
+        """
         if self._canonical:
             return self._second_derivative(z, jnp.zeros_like(z))
         return jnp.maximum(self._second_derivative(z, self.mean(z)), 0)
@@ -123,7 +126,10 @@ class Likelihood:
         return jnp.where(slope == 0, 0, slope * (slope / jnp.where(slope == 0, 1, information)))
 
     def log_density(self, z: Array, y: Array, dispersion: Array, weight: Array) -> Array:
-        """The log-likelihood of a row with this prior weight. Without `log_base`, b is taken as 1."""
+        """The log-likelihood of a row with this prior weight.
+
+        Without `log_base`, b is taken as 1.
+        """
         family, parts = self.family, self.family.parts
         dispersion, repeats = (
             (dispersion / weight, 1) if parts.weights_scale_dispersion else (dispersion, weight)
@@ -137,7 +143,7 @@ class Likelihood:
         return repeats * (base - kernel / dispersion)
 
     def scales(self, z: Array) -> tuple[Array, Array]:
-        """The trace of the expected curvature at z, and the change in z that would double the mean."""
+        """The trace of the expected curvature at z, and the change in z that doubles the mean."""
         mean, slope = jax.jvp(self.mean, (z,), (jnp.ones_like(z),))
         stiffness = jnp.trace(jnp.atleast_2d(self._second_derivative(z, mean)))
         return stiffness, jnp.ones_like(stiffness) if self.shape else jnp.nan_to_num(
@@ -153,7 +159,9 @@ class Likelihood:
         return jnp.where(jnp.isfinite(second / slope), second / slope, 0)
 
     def flat_direction(self, dtype: Any) -> Array:
-        """The unit vector along which a vector η moves without changing the model, as in softmax; else zeros."""
+        """The unit vector along which a vector η moves without changing the model, as in softmax;
+        else zeros.
+        """
         start = self.family.start_like(jnp.zeros(self.shape, dtype))
         values, vectors = jnp.linalg.eigh(jax.hessian(self.family.log_partition)(start))
         return jnp.where(values[0] < 100 * jnp.finfo(dtype).eps * values[-1], vectors[:, 0], 0)

@@ -101,7 +101,8 @@ def as_link(link: str | Function | Link) -> Link:
         return Link("custom", link)
     if not isinstance(link, str):
         raise TypeError(
-            f"link must be a name or a JAX function from the linear predictor to the mean, not {link!r}."
+            "link must be a name or a JAX function from the linear predictor to the mean, not "
+            f"{link!r}."
         )
     if link.lower() not in LINKS:
         raise unknown("link", link, LINKS)

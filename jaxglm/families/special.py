@@ -1,6 +1,8 @@
-"""Elementary functions that keep their digits, and those of their first two derivatives, in the tails.
+"""Elementary functions that keep their digits, and those of their first two derivatives, in the
+tails.
 
-Each branch of a `where` gets a harmless argument when it is not taken, or its NaN would leak into the derivative.
+Each branch of a `where` gets a harmless argument when it is not taken, or its NaN would leak into
+the derivative.
 """
 
 import math
@@ -26,7 +28,8 @@ def _log_of_ratio(above: Array, below: Array, doublings: Array) -> Array:
     return s * _polynomial(s * s, [2 / k for k in range(1, 23, 2)]) + doublings * math.log(2)
 
 
-# JAX 0.10 takes float64 logarithms one at a time on a CPU. These two are plain arithmetic, which it vectorises.
+# JAX 0.10 takes float64 logarithms one at a time on a CPU. These two are plain arithmetic, which it
+# vectorises.
 @jax.custom_jvp
 def _log(x: Array) -> Array:
     """For x from 1e-307 to 1e307."""
@@ -59,7 +62,9 @@ def _softplus_excess(x: Array) -> Array:
 
 
 def softplus(x: Array) -> Array:
-    """log(1 + eˣ). The second derivative of `jax.nn.softplus` is exactly zero from x = 17 in float32."""
+    """log(1 + eˣ). The second derivative of `jax.nn.softplus` is exactly zero from x = 17 in
+    float32.
+    """
     return jnp.where(x > 0, x, 0) + _softplus_excess(x)
 
 
@@ -92,7 +97,8 @@ def _expm1(x: Array) -> Array:
     return exp_remainder(x) + x
 
 
-# Differentiating the series would treble the work, and `jnp.expm1` has a derivative of zero far to the left.
+# Differentiating the series would treble the work, and `jnp.expm1` has a derivative of zero far to
+# the left.
 exp_remainder.defjvps(lambda tangent, _, x: tangent * _expm1(x))
 _expm1.defjvps(lambda tangent, _, x: tangent * jnp.exp(x))
 

@@ -44,8 +44,8 @@ def _deviance(z: Array, y: Array, link: Link, power: Array) -> Array:
 def _compound_peak(y: Array, dispersion: Array, power: Array) -> Array:
     """log Σⱼ P(j claims)·p(y | j claims), at mean y > 0.
 
-    The terms form a bell around j = rate. A wide bell is sampled at a stride, which the trapezium rule makes
-    accurate, so the cost is the same for every y.
+    The terms form a bell around j = rate. A wide bell is sampled at a stride, which the trapezium
+    rule makes accurate, so the cost is the same for every y.
     """
     rate, shape = y ** (2 - power) / (dispersion * (2 - power)), (2 - power) / (power - 1)
     stride = jnp.maximum(jnp.floor(jnp.sqrt(rate * (power - 1)) / 2), 1)
@@ -87,7 +87,10 @@ def _sample(rng: Generator, mean: np.ndarray, dispersion: np.ndarray, power: flo
 
 
 class Tweedie(BuiltIn):
-    """Variance φμᵖ; for 1 < p < 2, a Poisson sum of gamma claims. `power=None` estimates p within (1, 2)."""
+    """Variance φμᵖ; for 1 < p < 2, a Poisson sum of gamma claims.
+
+    `power=None` estimates p within (1, 2).
+    """
 
     PARTS = dict(
         name="tweedie",

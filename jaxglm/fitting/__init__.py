@@ -1,1 +1,1 @@
-"""Running the solvers from the host: choosing a plan, splitting batches, warm starts, checkpoints."""
+"""Running the solvers from the host: plans, batches, warm starts, checkpoints."""

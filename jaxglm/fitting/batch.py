@@ -19,9 +19,11 @@ from jaxglm.solvers.status import Status
 def solve_points(
     problem: Problem, points: Points, start: np.ndarray, count: int | None = None
 ) -> Arrays:
-    """The optimum at each point, in the design's coordinates. A row of `start` that is NaN means no start.
+    """The optimum at each point, in the design's coordinates. A row of `start` that is NaN means no
+    start.
 
-    `count` is the size of the batch that the points come from, so that its parts share compiled programs.
+    `count` is the size of the batch that the points come from, so that its parts share compiled
+    programs.
     """
     count, results = count or points.size, {}
     if starts.has_two_sides(problem.likelihood) and np.isnan(start).any():
@@ -49,7 +51,9 @@ def solve_points(
 
 
 def _drop_idle_bounds(problem: Problem, points: Points, results: Arrays, count: int) -> None:
-    """A fit that no penalty or bound touches is an ordinary one, whose aliased columns must be found."""
+    """A fit that no penalty or bound touches is an ordinary one, whose aliased columns must be
+    found.
+    """
 
     def inside(coef: np.ndarray, lanes: np.ndarray) -> np.ndarray:
         penalty = problem.penalty(points.take(lanes))
@@ -92,13 +96,15 @@ def _solve_group(
 
         return screening.solve(problem, group, start, relay, restricted)
     if plan.products:
-        # Each core takes a share of the lanes. What they cannot settle quickly is left to the plan's other means.
+        # Each core takes a share of the lanes. What they cannot settle quickly is left to the
+        # plan's other means.
         shared = group.size >= 16 and problem.source.layout.devices.one_cpu
         quick = plan._replace(width=-(-group.size // (1 + shared)), max_iter=min(plan.max_iter, 20))
         results = in_loops(replace(problem, monitor=Monitor()), group, start, quick)
         if (results["status"] == Status.CONVERGED.code).all() or quick.max_iter == plan.max_iter:
             return results
-        # The face is ill conditioned, as when a fit nearly interpolates, and only Newton steps on it cope with that.
+        # The face is ill conditioned, as when a fit nearly interpolates, and only Newton steps on
+        # it cope with that.
         stages = tuple(stage for stage in plan.stages if stage.exact) or plan.stages
         plan = plan._replace(products=False, stages=stages, max_iter=plan.max_iter - quick.max_iter)
         start = np.where(

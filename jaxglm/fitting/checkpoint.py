@@ -88,7 +88,10 @@ def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[st
 
 @contextlib.contextmanager
 def running(problem: Problem, intake: Intake, **more: Any) -> Iterator[None]:
-    """Open the checkpoint, if there is one, for the time of a call. `more` is what else identifies the call."""
+    """Open the checkpoint, if there is one, for the time of a call.
+
+    `more` is what else identifies the call.
+    """
     if problem.options.checkpoint is not None:
         folder, devices = Path(problem.options.checkpoint).expanduser(), intake.devices
         with devices.failing_together():

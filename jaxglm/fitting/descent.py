@@ -1,4 +1,6 @@
-"""Newton's method driven from the host, a pass at a time, through a plan's stages of ever better curvature."""
+"""Newton's method driven from the host, a pass at a time, through a plan's stages of ever better
+curvature.
+"""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -25,7 +27,10 @@ ROUGH_LIMIT = 1e-5  # a float32 Gram matrix says nothing of eigenvalues below th
 
 
 def _too_slow(trail: list[np.ndarray], lanes: np.ndarray, passes: float) -> bool:
-    """Whether, at the recent pace, more than so many passes remain. `trail` holds the log distance to go at each."""
+    """Whether, at the recent pace, more than so many passes remain.
+
+    `trail` holds the log distance to go at each.
+    """
     if len(trail) < max(5, passes / 2):
         return False
     back = len(trail) // 2
@@ -37,7 +42,9 @@ def _too_slow(trail: list[np.ndarray], lanes: np.ndarray, passes: float) -> bool
 def _unbounded(
     state: newton.State, initial: DiagonalModel, last: DiagonalModel, penalty: Penalty
 ) -> newton.State:
-    """Without a Hessian, separation shows as a column whose curvature has vanished while its slope has not."""
+    """Without a Hessian, separation shows as a column whose curvature has vanished while its slope
+    has not.
+    """
     before, after = (
         np.asarray(model.spread).reshape(state.coef.shape) for model in (initial, last)
     )
@@ -66,7 +73,9 @@ class Descent:
         )
 
     def _trusts(self, stage: Stage, model: Any) -> bool:
-        """A sample or float32 may see a dependence that is not there, and only the full Hessian sees one as R does."""
+        """A sample or float32 may see a dependence that is not there, and only the full Hessian
+        sees one as R does.
+        """
         if stage is self.plan.stages[-1] or stage.model == "diagonal":
             return True
         model = model.columns.value if isinstance(model, SharedModel) else model
@@ -88,7 +97,8 @@ class Descent:
         doubling = not (count + 2) & (count + 1)  # passes 2, 6, 14, 30, …
         if stage.model == "dense" or stage.warms_up or not doubling or count == 6:
             return False
-        # An early refresh pays where it is cheap beside a pass: a diagonal, or one Gram matrix for a whole cold batch.
+        # An early refresh pays where it is cheap beside a pass: a diagonal, or one Gram matrix for
+        # a whole cold batch.
         return (
             count > 2
             or stage.model == "diagonal"
@@ -195,7 +205,8 @@ class Descent:
         self.ceiling = at_null + abs(at_null) / 2 if np.isfinite(at_null) else np.inf
         if pilot.latest is None:
             return start
-        # A sample knows little of a column that only a few of its rows have: neither its effect nor its curvature.
+        # A sample knows little of a column that only a few of its rows have: neither its effect nor
+        # its curvature.
         diagonal = np.diagonal(np.asarray(pilot.latest.matrix), axis1=1, axis2=2)
         rare = (
             diagonal * sample.n_rows
@@ -215,7 +226,8 @@ class Descent:
         state, stages = self._init(start), self.plan.stages
         tol = self.plan.tol * np.where(self.task.points.fold < 0, 1, self.plan.fold_slack)
         for stage, following in zip(stages, (*stages[1:], None), strict=True):
-            # A stage that Newton's method will follow stops short, where separation is still plain to see.
+            # A stage that Newton's method will follow stops short, where separation is still plain
+            # to see.
             ending = np.maximum(tol, 1e-5) if following and following.confirms else tol
             state = self.run_stage(
                 stage, state, np.maximum(tol, WARM_UP_TOL) if stage.warms_up else ending
@@ -261,7 +273,8 @@ def descend(
         )
         source.compile_ahead(passes.sums, task.lanes, start, yes)
     width = start.shape[1] // int(np.prod(task.lanes.likelihood.value.shape))
-    # A stream's sample gives a good enough start, unless it has missed every one of some rare response.
+    # A stream's sample gives a good enough start, unless it has missed every one of some rare
+    # response.
     null = (
         task._replace(source=source.sample(2**16)).null(width)
         if isinstance(source, Stream)

@@ -93,7 +93,9 @@ def _run(
 
 
 def _placed(source: Memory) -> tuple[Any, np.ndarray]:
-    """The pieces as one array per leaf, sharded by rows, each with the number of its first row; and their sizes."""
+    """The pieces as one array per leaf, sharded by rows, each with the number of its first row; and
+    their sizes.
+    """
     devices, sizes = (
         source.layout.devices,
         [piece.where.stop - piece.where.start for piece in source.pieces],
@@ -118,7 +120,9 @@ def _placed(source: Memory) -> tuple[Any, np.ndarray]:
 
 
 def run_length(problem: Problem, settings: dict[str, Any]) -> tuple[int | None, int, int]:
-    """The batch size (None for the full batch), the epochs and the steps, given any settings from a grid."""
+    """The batch size (None for the full batch), the epochs and the steps, given any settings from a
+    grid.
+    """
     options, n_rows = problem.options, problem.source.n_rows
     size, epochs = (settings.get(key, getattr(options, key)) for key in ("batch_size", "epochs"))
     size = None if size is None or size >= n_rows else size
@@ -132,7 +136,10 @@ def _shapes(problem: Problem, lasso: bool) -> Shapes:
 
 
 class _Runs:
-    """Runs that differ only in traced numbers. They see the same minibatches, so X·β is one matrix product."""
+    """Runs that differ only in traced numbers.
+
+    They see the same minibatches, so X·β is one matrix product.
+    """
 
     def __init__(
         self, problem: Problem, fixed: dict[str, Any], traced: list[str], lasso: bool
@@ -171,7 +178,10 @@ class _Runs:
             yield runs, lanes[index]
 
     def _windows(self, task: Task, epoch: int) -> Iterator[tuple[Memory, bool]]:
-        """The epoch's windows, and whether each is the last. A process that runs out of rows brings empty ones."""
+        """The epoch's windows, and whether each is the last.
+
+        A process that runs out of rows brings empty ones.
+        """
         source, size = task.source, self.recipe.batch_size
         if isinstance(source, Memory):
             yield source, True
@@ -196,7 +206,8 @@ class _Runs:
         for number, (source, closes) in enumerate(self._windows(task, first)):
             (placed, sizes), recipe = _placed(source), self.recipe
             if mesh is not None and size is not None:
-                # A device's share of a minibatch is random; eight deviations above its mean are never reached.
+                # A device's share of a minibatch is random; eight deviations above its mean are
+                # never reached.
                 mean = size * sizes.max() / max(sizes.sum(), 1)
                 recipe = recipe._replace(
                     device_rows=min(size, 64 * math.ceil((mean + 8 * mean**0.5 + 8) / 64))
@@ -265,10 +276,12 @@ class _Runs:
         status = np.where(
             state.status == Status.RUNNING.code, np.int32(unfinished.code), state.status
         )
-        # A run that stayed finite has still diverged if it ends worse than it began by more than all the noise.
+        # A run that stayed finite has still diverged if it ends worse than it began by more than
+        # all the noise.
         blown = ~(sums["loss"] - initial["loss"] <= initial["spread"] / setup.null.stiffness)
         status[blown] = Status.DIVERGED.code
-        # A small gradient proves nothing on collinear columns, so the Newton decrement has the last word.
+        # A small gradient proves nothing on collinear columns, so the Newton decrement has the last
+        # word.
         near = np.flatnonzero(np.isin(status, [Status.CONVERGED.code, unfinished.code]))
         if self.recipe.batch_size is None and len(near):
             options = replace(
@@ -304,7 +317,10 @@ def _check_penalty(problem: Problem, points: Points, optimizer: Optimizer) -> No
 
 
 def train_points(problem: Problem, points: Points, start: np.ndarray) -> Arrays:
-    """Run the optimizer at each point. Floats are traced where they can be; any other value makes a group."""
+    """Run the optimizer at each point.
+
+    Floats are traced where they can be; any other value makes a group.
+    """
     builder = as_builder(problem.options.solver)
     first = {key: values.tolist()[0] for key, values in points.training.items()}
     steps = run_length(problem, first)[2]

@@ -21,7 +21,9 @@ def in_one_loop(
     limits: np.ndarray,
     stragglers: int = 0,
 ) -> Arrays:
-    """Lanes side by side, each with its limit of iterations, until only so many `stragglers` are still running."""
+    """Lanes side by side, each with its limit of iterations, until only so many `stragglers` are
+    still running.
+    """
     task, tol = problem.task(group), np.full(group.size, plan.tol, problem.dtype)
     assert isinstance(task.source, Memory)
     args = start, problem.penalty(group), tol, limits.astype(np.int32), Common(np.int32(stragglers))
@@ -33,7 +35,9 @@ def in_one_loop(
 def in_loops(
     problem: Problem, points: Points, start: np.ndarray, plan: Plan, spent: Any = 0
 ) -> Arrays:
-    """Group by group. Lanes that lag behind their groups are regrouped once, with the iterations `spent`."""
+    """Group by group. Lanes that lag behind their groups are regrouped once, with the iterations
+    `spent`.
+    """
     width, monitor, limits = (
         plan.width,
         problem.monitor,

@@ -1,4 +1,6 @@
-"""The host's side of a Newton iteration: passes, and the models of the curvature that are made from them."""
+"""The host's side of a Newton iteration: passes, and the models of the curvature that are made from
+them.
+"""
 
 import functools
 from dataclasses import dataclass, field
@@ -61,7 +63,8 @@ def running(state: newton.State) -> np.ndarray:
 
 @dataclass
 class Relay:
-    """What one group of a batch leaves for the next: the arrays that it `lent`, and the Gram matrix `made` from them.
+    """What one group of a batch leaves for the next: the arrays that it `lent`, and the Gram matrix
+    `made` from them.
 
     The arrays are checkpointed with the group, so that a resumed batch takes the same steps.
     """
@@ -105,7 +108,9 @@ class Modeller:
         return sums
 
     def sums(self, stage: Stage, state: newton.State, rebuild: bool) -> passes.Sums:
-        """A pass over all the rows at the trial, with whatever curvature it can usefully bring along."""
+        """A pass over all the rows at the trial, with whatever curvature it can usefully bring
+        along.
+        """
         request: dict[str, Any] = {}
         if stage.model == "shared":
             request = {"curvature": "stiffness"} if self.classes == 1 else {}
@@ -116,7 +121,10 @@ class Modeller:
         return self._pass(self.task.source, self.task.lanes, state.trial, expected, **request)
 
     def _can_round(self, state: newton.State) -> bool:
-        """Whether float32's error in X·β is lost beside the residuals. A first pass cannot know, and does no harm."""
+        """Whether float32's error in X·β is lost beside the residuals.
+
+        A first pass cannot know, and does no harm.
+        """
         slopes = np.asarray(state.trial)[:, self.classes * self.task.source.layout.intercept :]
         hidden = (slopes**2).sum(axis=1) <= 1e3 * np.asarray(state.dispersion)
         return bool((hidden | np.isinf(state.decrement))[running(state)].all())
@@ -129,7 +137,8 @@ class Modeller:
             if not (first and self.warm and self.relay.lent):
                 self.relay.lent = self._lender(state)
             if "stiffness" not in sums:
-                # A K × K matrix for every row would cost K passes, and a few thousand rows give its mean.
+                # A K × K matrix for every row would cost K passes, and a few thousand rows give its
+                # mean.
                 few = self.task.source.sample(max(6000, 20 * self.classes))
                 sums = self._pass(few, lanes, state.trial, yes, curvature="stiffness")
             columns = self._shared_columns(stage, source)
@@ -154,14 +163,18 @@ class Modeller:
         return self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
 
     def still_holds(self, stage: Stage, made_at: Any, coef: Any) -> bool:
-        """Whether the Hessian of the stage's rows is everywhere at least a quarter of one made earlier."""
+        """Whether the Hessian of the stage's rows is everywhere at least a quarter of one made
+        earlier.
+        """
         source = self.sample if stage.sampled and self.sample else self.task.source
         return self.classes == 1 and not np.any(
             source.total(passes.softened, self.task.lanes, coef, made_at)["weight"]
         )
 
     def _lender(self, state: newton.State) -> Arrays:
-        """One lane, from the middle of those still running, lends its weights to the Gram matrix that all share."""
+        """One lane, from the middle of those still running, lends its weights to the Gram matrix
+        that all share.
+        """
         lanes = np.flatnonzero(running(state))
         middle = lanes[len(lanes) // 2 :][:1]
         params = {f"lent.{name}": values[middle] for name, values in self.task.lanes.params.items()}

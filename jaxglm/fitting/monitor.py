@@ -37,7 +37,8 @@ def digest(tree: Any) -> str:
 class Journal:
     """A folder of finished steps, each filed under a hash of its inputs.
 
-    The work is deterministic, so running it again finds each step done until it reaches the place where it stopped.
+    The work is deterministic, so running it again finds each step done until it reaches the place
+    where it stopped.
     """
 
     def __init__(self, folder: Path, identity: dict[str, str]) -> None:
@@ -55,7 +56,8 @@ class Journal:
             ) from None
         if version > FORMAT:
             raise ValueError(
-                f"The checkpoint in '{folder}' is from a newer jaxglm. Upgrade, or use another folder."
+                f"The checkpoint in '{folder}' is from a newer jaxglm. "
+                "Upgrade, or use another folder."
             )
         if changed := sorted(
             key for key in {*identity, *known} if identity.get(key) != known.get(key)
@@ -84,7 +86,9 @@ class Journal:
 
 
 class Monitor:
-    """One call's journal, if it has one, and its progress bar, which appears only once the call has proved slow."""
+    """One call's journal, if it has one, and its progress bar, which appears only once the call has
+    proved slow.
+    """
 
     def __init__(self, progress: bool | None = False, journal: Journal | None = None) -> None:
         self.journal, self._progress, self._started = journal, progress, time.monotonic()
@@ -94,7 +98,10 @@ class Monitor:
         self._done, self._total, self._unit, self._lock = 0, 0, "pass", threading.Lock()
 
     def recall(self, kind: str, inputs: Any, compute: Callable[[str], Arrays]) -> Arrays:
-        """`compute`'s result, from the journal if it is there. It is given a name under which to file its own steps."""
+        """`compute`'s result, from the journal if it is there.
+
+        It is given a name under which to file its own steps.
+        """
         if self.journal is None:
             return compute(kind)
         name = f"{kind}-{digest(inputs)}"
@@ -107,14 +114,19 @@ class Monitor:
         return found
 
     def keep(self, name: str, step: int, state: Any) -> None:
-        """Save a loop's state. The one before stays too, in case another process never saved this one."""
+        """Save a loop's state.
+
+        The one before stays too, in case another process never saved this one.
+        """
         if self.journal is not None:
             leaves = {f"leaf{k}": np.asarray(leaf) for k, leaf in enumerate(jax.tree.leaves(state))}
             self.journal.write(f"{name}-{step:09}", leaves)
             self.journal.forget(name, spare=2)
 
     def resume(self, name: str, state: Any) -> tuple[int, Any]:
-        """The last step that `keep` saved in every process, and the state there; or 0 and this state."""
+        """The last step that `keep` saved in every process, and the state there; or 0 and this
+        state.
+        """
         if self.journal is None:
             return 0, state
         steps = set.intersection(

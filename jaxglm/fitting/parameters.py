@@ -30,7 +30,9 @@ def constrain(free: Any, low: float, high: float) -> Any:
 def _derivatives(
     objective: Objective, coef: Array, free: Array, ranges: Ranges
 ) -> dict[str, Array]:
-    """The log-likelihood's gradient and Hessian in the free parameters, the last of which may be log φ."""
+    """The log-likelihood's gradient and Hessian in the free parameters, the last of which may be
+    log φ.
+    """
     coefs, dispersion = objective.split(coef), objective.likelihood.family.parts.dispersion
 
     def one(batch: Batch) -> dict[str, Array]:
@@ -64,10 +66,12 @@ def estimate(
     solve: Callable[[Points, np.ndarray], Arrays],
     start: np.ndarray,
 ) -> tuple[Points, Arrays]:
-    """Alternate fitting the coefficients with a Newton step in the parameters, which are nearly orthogonal to them.
+    """Alternate fitting the coefficients with a Newton step in the parameters, which are nearly
+    orthogonal to them.
 
-    The results gain the maximum-likelihood `dispersion`, and `edge`: whether an estimate ran to the end of its range.
-    With no unknown parameter, the coefficients are fitted once and only the dispersion is estimated.
+    The results gain the maximum-likelihood `dispersion`, and `edge`: whether an estimate ran to the
+    end of its range. With no unknown parameter, the coefficients are fitted once and only the
+    dispersion is estimated.
     """
     family, names = problem.likelihood.family, unknown_parameters(problem, points)
     if names and not problem.likelihood.has_density:
@@ -122,13 +126,15 @@ def estimate(
         moving = (
             ~edge[lanes] & (np.abs(step) > 2 * eps**0.5) & (np.abs(step * gradient) > eps)
         ).any(axis=1)
-        # At the end of a bounded range the likelihood may grow without limit, so the dispersion would never settle.
+        # At the end of a bounded range the likelihood may grow without limit, so the dispersion
+        # would never settle.
         moving &= ~(edge[lanes] & (np.abs(free[lanes]) >= limits)).any(axis=1)
         results["status"][lanes[~np.isfinite(gradient).all(axis=1)]] = Status.STALLED.code
         lanes, step = lanes[moving], np.where(edge[lanes], 0, step)[moving]
         if not len(lanes):
             break
-        # Steps that shrink slowly, as when a parameter trades off against the coefficients, are extrapolated.
+        # Steps that shrink slowly, as when a parameter trades off against the coefficients, are
+        # extrapolated.
         with np.errstate(all="ignore"):
             hurry = np.nan_to_num(last[lanes] / (proposed[lanes] - step), posinf=0, neginf=0)
         hurry = np.where((step * last[lanes] > 0) & (hurry < 0), 4, np.where(hurry > 1.5, hurry, 1))
@@ -141,7 +147,8 @@ def estimate(
         if names:
             again = solve(at(lanes), results["coef"][lanes])
             again["n_iter"] = results["n_iter"][lanes] + again["n_iter"]
-            # Separation does not depend on the parameters, and only grows harder to see from so far out.
+            # Separation does not depend on the parameters, and only grows harder to see from so far
+            # out.
             kept = results["status"][lanes] == Status.SEPARATION.code
             put(results, lanes[~kept], {key: values[~kept] for key, values in again.items()}, count)
     else:

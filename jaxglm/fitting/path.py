@@ -48,7 +48,8 @@ def _lasso_top(problem: Problem, point: Points) -> float:
         problem.check_finite()
     if not len(pull) or not pull.max() > 0:
         raise ValueError(
-            'alpha="auto" finds no penalised slope that would leave zero, within any bounds. Give alphas.'
+            'alpha="auto" finds no penalised slope that would leave zero, within any bounds. '
+            "Give alphas."
         )
     return float(pull.max()) * (1 + np.finfo(problem.dtype).eps ** 0.5)
 
@@ -61,7 +62,8 @@ def automatic_alphas(problem: Problem, points: Points, places: np.ndarray) -> np
         family = tuple(values[k] for values in points.params.values())
         if family not in tops:
             tops[family] = _lasso_top(problem, points.take([k]))
-        # A ridge path begins far higher, so it must also run further to reach a nearly unpenalised fit.
+        # A ridge path begins far higher, so it must also run further to reach a nearly unpenalised
+        # fit.
         share = max(points.l1_ratio[k], RIDGE_SHARE)
         alpha[k] = tops[family] / share * (depth * min(1, 10 * share)) ** places[k]
     return alpha

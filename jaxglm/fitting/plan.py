@@ -1,4 +1,7 @@
-"""How to reach the optimum fastest, for a given shape and device. Every plan gives the same answer."""
+"""How to reach the optimum fastest, for a given shape and device.
+
+Every plan gives the same answer.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -15,7 +18,8 @@ LARGEST_MATRIX = 8192  # coefficients, above which no p × p matrix is formed
 MAX_ITER, MAX_INEXACT_ITER = 100, 2000
 HISTORY = 128  # of a single fit. A batch keeps none
 ACCELERATOR_SPEEDUP = 100
-SHORT_PASS = 3e6  # nanoseconds. A loop of such passes is compiled whole; longer ones can afford the host's attention
+# A loop of short passes is compiled whole; longer ones can afford the host's attention.
+SHORT_PASS = 3e6  # nanoseconds
 
 
 class Stage(NamedTuple):
@@ -115,7 +119,9 @@ class _Planner:
     def _plan(
         self, stages: list[Stage], numbers: float, most: int, tol: float, **more: bool | int
     ) -> Plan:
-        """`numbers` is what a lane holds in memory, and `most` the lanes that a CPU runs side by side."""
+        """`numbers` is what a lane holds in memory, and `most` the lanes that a CPU runs side by
+        side.
+        """
         options, limit = (
             self.problem.options,
             MAX_ITER if all(stage.exact for stage in stages) else MAX_INEXACT_ITER,
@@ -133,7 +139,10 @@ class _Planner:
 
     @property
     def _tol(self) -> float:
-        """For methods that gain a digit or so a pass. More digits than any statistic needs are bought only if cheap."""
+        """For methods that gain a digit or so a pass.
+
+        More digits than any statistic needs are bought only if cheap.
+        """
         work = self.costs.gradient * max(self.count / 8, 1)
         if work < 1e7 and self.costs.hessian * (self.count == 1) < 1e7:
             return 1e-8 if work < 1e6 else 1e-7
@@ -143,7 +152,9 @@ class _Planner:
 
     @property
     def _sample(self) -> int:
-        """Enough rows for a fair Hessian, which should cost about two passes; 0 if that is too many."""
+        """Enough rows for a fair Hessian, which should cost about two passes; 0 if that is too
+        many.
+        """
         costs, n_rows = self.costs, self.n_rows
         rows = np.clip(
             5 * n_rows * costs.gradient / costs.gram, 10 * self.columns, 300 * self.columns
@@ -156,7 +167,9 @@ class _Planner:
         return 1 + 1.5 * self.costs.newton / self.costs.gradient
 
     def _last(self) -> list[Stage]:
-        """Only a full Hessian shows all aliasing and separation, so an unpenalised fit ends on one where it can."""
+        """Only a full Hessian shows all aliasing and separation, so an unpenalised fit ends on one
+        where it can.
+        """
         affordable = (
             self.costs.newton < 100 * self.costs.gradient + 3e9
             and min(self.count, 32) * self.size**2 <= 2**26
@@ -167,7 +180,8 @@ class _Planner:
         problem, solver, source = self.problem, self.problem.options.solver, self.problem.source
         if solver == "newton" and not self.exact:
             raise ValueError(
-                f"solver='newton' cannot form a {self.size} × {self.size} matrix. Use solver='auto'."
+                f"solver='newton' cannot form a {self.size} × {self.size} matrix. "
+                "Use solver='auto'."
             )
         if not (
             self.lasso and self.one_piece and problem.members is None and source.data is not None
@@ -175,7 +189,8 @@ class _Planner:
             return self._on_all_columns()
         # With so few rows, multiplying by X and Xᵀ costs little more than multiplying by XᵀX.
         squat = self.n_rows <= 4 * source.shape.n_dense and bucket(self.n_rows) <= RUN_ROWS
-        # The inner solves are then most of a large path's work. This leaves each objective within about 1e-9.
+        # The inner solves are then most of a large path's work. This leaves each objective within
+        # about 1e-9.
         tol = 3e-4 if squat and self.count > 8 and self.n_rows * self.columns >= 1e6 else self._tol
         if screen and self.columns > np.clip(self.n_rows, 256, 1024):
             return self._plan([], 40 * self.size, 16, tol, screens=True)
@@ -203,7 +218,8 @@ class _Planner:
             or costs.hessian <= 2 * costs.gradient
             or costs.newton * self.count <= 1e7
         )
-        # One fit whose Hessian is most of its work gains from the host's threads and float32 sooner.
+        # One fit whose Hessian is most of its work gains from the host's threads and float32
+        # sooner.
         short = SHORT_PASS / (
             4 if self.count == 1 and costs.hessian > 2 * costs.gradient and self.smooth else 1
         )
@@ -247,7 +263,8 @@ class _Planner:
             and problem.classes == 1
             and rows * costs.hessian > 10 * self.n_rows * costs.gradient
         ):
-            # So costly a Hessian is formed once, after cheap steps have come near enough for it to hold to the end.
+            # So costly a Hessian is formed once, after cheap steps have come near enough for it to
+            # hold to the end.
             plan = self._newton([Stage("diagonal", 10, warms_up=True), sampled, *stages])
             return plan._replace(sample=self._wide_sample, pilot=False)
         # With too few rows for a sample, one Hessian of them all serves in its place.
@@ -257,7 +274,9 @@ class _Planner:
 
     @property
     def _wide_sample(self) -> int:
-        """The rows that best trade the Hessian's cost against passes, which each gain a factor of rows / columns."""
+        """The rows that best trade the Hessian's cost against passes, which each gain a factor of
+        rows / columns.
+        """
         rows = 4096 * np.ceil(self.columns * np.geomspace(4, 32, 12) / 4096)  # whole blocks
         work = (
             rows / self.n_rows * self.costs.hessian / 3
@@ -310,7 +329,8 @@ class _Planner:
         last = self._last()
         passes = self._handover * min(self.count, 4) if last else np.inf
         sample = self._sample if self.costs.gram > self.costs.gradient * self.count / 4 else 0
-        # Unpenalised fits keep every digit of their deviance, since tests and profiles take differences of it.
+        # Unpenalised fits keep every digit of their deviance, since tests and profiles take
+        # differences of it.
         loose = (
             self._tol >= 1e-5 and self.problem.options.tol is None and bool(self.points.alpha.all())
         )

@@ -22,7 +22,10 @@ from jaxglm.tables.frames import is_frame
 
 
 def _basis(data: Data, intercept: bool, devices: Devices) -> Basis:
-    """Centres and scales for the dense columns, from a few rows that have weight. All processes use the same."""
+    """Centres and scales for the dense columns, from a few rows that have weight.
+
+    All processes use the same.
+    """
     matrix, weights = data.matrix, data.columns.get("weights")
     center, scale = np.zeros(matrix.width + intercept), np.ones(matrix.width + intercept)
     rows = range(matrix.n_rows) if weights is None else np.flatnonzero(np.asarray(weights) > 0)
@@ -137,7 +140,8 @@ def _validation(given: Any, intake: Intake) -> Data:
         or parts[2].keys() - {"weights", "freq_weights", "offset"}
     ):
         raise ValueError(
-            'validation must be (X, y), (X, y, {"weights": w, "offset": o}), or a frame for a formula.'
+            'validation must be (X, y), (X, y, {"weights": w, "offset": '
+            "o}), or a frame for a formula."
         )
     try:
         data = intake.schema.read(parts[0], parts[1], parts[2], intake.family).data

@@ -54,7 +54,10 @@ class Points(NamedTuple):
 
 
 class Members(NamedTuple):
-    """Per-row columns that differ among fits. `columns` gives those of some members, each as (members, rows)."""
+    """Per-row columns that differ among fits.
+
+    `columns` gives those of some members, each as (members, rows).
+    """
 
     columns: Callable[[np.ndarray], dict[str, Any]]
     basis: Basis | None = None  # of the members' own column of X, if they have one
@@ -157,7 +160,9 @@ class Problem:
         )
 
     def moments(self, points: Points) -> tuple[np.ndarray, np.ndarray]:
-        """Each column's weighted mean and mean square over each point's training rows, in the design's coordinates."""
+        """Each column's weighted mean and mean square over each point's training rows, in the
+        design's coordinates.
+        """
 
         def compute(points: Points) -> np.ndarray:
             sums = self.task(points._replace(params={})).total(passes.moments)
@@ -221,8 +226,8 @@ class Problem:
     ) -> Arrays:
         """Apply a function to each group of lane numbers, and join the results.
 
-        Each core takes a group, unless the cores would do better to share the rows of each pass. On an accelerator
-        that lets the host prepare and collect some groups while others run.
+        Each core takes a group, unless the cores would do better to share the rows of each pass. On
+        an accelerator that lets the host prepare and collect some groups while others run.
         """
         devices, results, lock = self.source.layout.devices, dict[str, Any](), threading.Lock()
         together = (

@@ -27,7 +27,8 @@ def _user_start(problem: Problem, points: Points) -> np.ndarray:
     )
     if coef.shape != shape or np.isinf(coef).any():
         raise ValueError(
-            f"start must be finite and have the shape of coef, {shape}, intercept first, not {coef.shape}."
+            f"start must be finite and have the shape of coef, {shape}, intercept first, not "
+            f"{coef.shape}."
         )
     start = problem.basis(points).from_user(np.nan_to_num(coef).reshape(shape[0], -1))
     return np.broadcast_to(start.reshape(-1, problem.size), (points.size, problem.size)).astype(

@@ -1,4 +1,4 @@
-"""Working sets: under a lasso with many columns, solve on the few that matter, and check the rest."""
+"""Working sets: under a wide lasso, solve on the few that matter, and check the rest."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -25,7 +25,9 @@ FAR_DOWN = 100  # times below the alpha at which the first column enters
 
 @program()
 def excess(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
-    """How hard each coefficient pulls against its penalty, where 1 is the most it can hold; infinite if in use."""
+    """How hard each coefficient pulls against its penalty, where 1 is the most it can hold;
+    infinite if in use.
+    """
 
     def one(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
         pull = penalty.excess(
@@ -38,7 +40,10 @@ def excess(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
 
 @program()
 def _strongest(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
-    """The most that any lane pulls on each coefficient, and whether all were finite. A failed lane hides no other."""
+    """The most that any lane pulls on each coefficient, and whether all were finite.
+
+    A failed lane hides no other.
+    """
     pulls = excess.function(penalty, coef, sums)
     return jax.numpy.where(pulls > 0, pulls, 0).max(axis=0), jax.numpy.isfinite(
         sums["gradient"].sum()
@@ -46,7 +51,10 @@ def _strongest(penalty: Penalty, coef: Any, sums: passes.Sums) -> Any:
 
 
 def restricted(problem: Problem, columns: np.ndarray) -> Problem:
-    """The problem on these columns alone, in the same coordinates. They are sorted, and include any intercept."""
+    """The problem on these columns alone, in the same coordinates.
+
+    They are sorted, and include any intercept.
+    """
     source, terms = problem.source, problem.terms
     assert isinstance(source, Memory) and source.data is not None
     layout, first = source.layout, int(source.layout.intercept)
@@ -71,7 +79,9 @@ def solve(
     relay: Relay,
     inner: Callable[[Problem, Points, np.ndarray, float], Arrays],
 ) -> Arrays:
-    """`inner` solves a restricted problem from a start, to a tolerance no tighter than the one given."""
+    """`inner` solves a restricted problem from a start, to a tolerance no tighter than the one
+    given.
+    """
     task, penalty, classes = problem.task(points), problem.penalty(points), problem.classes
     n_columns = problem.size // classes
     cold = np.isnan(start[:, :1])
@@ -111,7 +121,8 @@ def solve(
         room = max(in_use // 3, 64)
         likely_to_change = violating > room * inside.any()
         if violating or not inside.any():
-            # The set grows slowly, and is filled to one of a few sizes with the columns that are nearest to entering.
+            # The set grows slowly, and is filled to one of a few sizes with the columns that are
+            # nearest to entering.
             size = _size(in_use + min(violating, room), inside.sum())
             inside = _strongest_columns(pull, size, problem.terms.groups)
             smaller, chosen = (
@@ -143,6 +154,8 @@ def _widened(values: np.ndarray, chosen: np.ndarray) -> np.ndarray:
 
 
 def _size(needed: int, last: int) -> int:
-    """One of 256, 512, 768, 1024, 1536, 2048, …, since each is a new set of programs; and never less than the last."""
+    """One of 256, 512, 768, 1024, 1536, 2048, …, since each is a new set of programs; and never
+    less than the last.
+    """
     step = max(1 << max(int(needed - 1).bit_length() - 2, 0), 256)
     return max(-(-int(needed) // step) * step, 256, int(last))

@@ -1,4 +1,7 @@
-"""Starts for the fits that the intercept alone does not serve. Each comes from a least-squares fit."""
+"""Starts for the fits that the intercept alone does not serve.
+
+Each comes from a least-squares fit.
+"""
 
 import functools
 from collections.abc import Callable
@@ -29,7 +32,9 @@ def _none(problem: Problem, points: Points) -> np.ndarray:
 
 
 def has_two_sides(likelihood: Likelihood) -> bool:
-    """Whether the loss is finite on both sides of the link's pole or fold, so a row can settle on the wrong one."""
+    """Whether the loss is finite on both sides of the link's pole or fold, so a row can settle on
+    the wrong one.
+    """
     return likelihood.family.name == "gaussian" and likelihood.link_name in ("inverse", "sqrt")
 
 
@@ -59,7 +64,9 @@ _LEVEL = _least_squares(lambda z, y, link, level: (z - level) ** 2, level=0.0)
 
 
 def rescue(problem: Problem, points: Points, results: Arrays, solve: Solver) -> None:
-    """Look for a valid start: the intercept alone, then fits of a constant deeper inside the domain."""
+    """Look for a valid start: the intercept alone, then fits of a constant deeper inside the
+    domain.
+    """
     for depth in (0, 1, 4, 32) if not problem.likelihood.shape else (0,):
         failed = np.flatnonzero(results["status"] == Status.INVALID_START.code)
         if not len(failed):

@@ -1,1 +1,4 @@
-"""From what a user passes to checked rows on the host. Every error names the argument, the place and the remedy."""
+"""From what a user passes to checked rows on the host.
+
+Every error names the argument, the place and the remedy.
+"""

@@ -20,7 +20,10 @@ def is_count(cv: Any) -> bool:
 
 
 def hashed(units: np.ndarray, count: int) -> np.ndarray:
-    """A fold for each row or cluster number, with no need to see the others. Each run of `count` has one of each."""
+    """A fold for each row or cluster number, with no need to see the others.
+
+    Each run of `count` has one of each.
+    """
     run = (units // count).astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
     run = (run ^ (run >> np.uint64(31))) * np.uint64(0xBF58476D1CE4E5B9)
     return ((units + (run >> np.uint64(40)).astype(np.int64)) % count).astype(np.int32)
@@ -35,7 +38,8 @@ def _dealt(table: Table, count: int, stratified: bool) -> np.ndarray:
     if (sizes > 0).sum() < count:
         what = "clusters" if "clusters" in columns else "rows"
         raise ValueError(
-            f"cv={count} needs at least {count} {what}, but there are {(sizes > 0).sum()}. Use fewer folds."
+            f"cv={count} needs at least {count} {what}, but there are {(sizes > 0).sum()}. "
+            "Use fewer folds."
         )
     strata = (
         np.bincount(units, live * np.asarray(columns["y"], float)) / np.maximum(sizes, 1)

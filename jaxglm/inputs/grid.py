@@ -38,7 +38,8 @@ def _points(grid: Any) -> list[dict[str, Any]]:
         axes = {key: _values(key, values) for key, values in part.items()}
         if len(points) + np.prod([float(len(values)) for values in axes.values()]) > MOST_POINTS:
             raise ValueError(
-                f"The grid has more than {MOST_POINTS:,} points. Use a list of random points instead."
+                f"The grid has more than {MOST_POINTS:,} points. "
+                "Use a list of random points instead."
             )
         points += [
             dict(zip(axes, point, strict=True)) for point in itertools.product(*axes.values())
@@ -49,7 +50,9 @@ def _points(grid: Any) -> list[dict[str, Any]]:
 
 
 def expand(grid: Any, options: Options, family: Family) -> tuple[dict[str, np.ndarray], np.ndarray]:
-    """Each key's value at each point, and each point's place on an "auto" path, from 0 to 1, or NaN if not on one."""
+    """Each key's value at each point, and each point's place on an "auto" path, from 0 to 1, or NaN
+    if not on one.
+    """
     points = _points(grid)
     keys = list(dict.fromkeys(key for point in points for key in point))
     usable = ["alpha", "l1_ratio", *family.params]
@@ -60,7 +63,8 @@ def expand(grid: Any, options: Options, family: Family) -> tuple[dict[str, np.nd
             raise unknown("grid key (nothing in this sweep uses it):", key, usable)
         if usable.count(key) > 1:
             raise ValueError(
-                f"The grid key {key!r} could mean two settings. Rename the family's or solver's argument."
+                f"The grid key {key!r} could mean two settings. "
+                "Rename the family's or solver's argument."
             )
 
     places: list[float] = []
@@ -90,7 +94,8 @@ def _setting(key: str, point: Mapping[str, Any], options: Options, family: Famil
         value = hyperparameters(as_builder(options.solver)).get(key)
     if value is None or value is REQUIRED:
         raise ValueError(
-            f"The grid's point {point} has no value for {key!r}, which other points have. Give it one."
+            f"The grid's point {point} has no value for {key!r}, which other points have. "
+            "Give it one."
         )
     return check_setting(key, value.item() if getattr(value, "ndim", None) == 0 else value)
 

@@ -23,7 +23,10 @@ DEVICE_SHARE = (
 
 @dataclass
 class Intake:
-    """`table` is None for files, and `batches` for rows that stay in memory. The census counts every process's rows."""
+    """`table` is None for files, and `batches` for rows that stay in memory.
+
+    The census counts every process's rows.
+    """
 
     schema: Schema
     family: Family
@@ -49,7 +52,9 @@ def read(
     labelled: bool = True,
     reserved: Sequence[str] = (),
 ) -> Intake:
-    """`reserved` columns have another use, as folds or responses, so they are never taken as predictors."""
+    """`reserved` columns have another use, as folds or responses, so they are never taken as
+    predictors.
+    """
     family, devices = as_family(options.family), Devices.choose(options.devices, x)
     with devices.failing_together():
         if streaming.is_scan(y) or streaming.is_scan(x):
@@ -66,7 +71,8 @@ def read(
     n_rows, n_obs, n_given = map(sum, zip(*counts, strict=True))
     if not n_obs:
         raise ValueError(
-            "All weights are zero, so there is nothing to fit. Give at least one row a positive weight."
+            "All weights are zero, so there is nothing to fit. "
+            "Give at least one row a positive weight."
         )
     if n_rows < n_given:
         warn(f"Dropped {n_given - n_rows} of {n_given} rows, which have missing values.")
@@ -115,5 +121,6 @@ def _from_memory(
         intake.batches = streaming.array_batches(data, schema.columns)
         intake.census = streaming.census(intake.batches(None, 0))
     elif not (is_borrowed(matrix) or on_device) or devices.across_hosts:
-        intake.check_finite()  # searching a large X would cost a pass, so it waits until a sum shows a NaN
+        # Searching a large X would cost a pass, so that waits until a sum shows a NaN.
+        intake.check_finite()
     return intake

@@ -104,7 +104,8 @@ class Options:
         for name in TRAINING if not options.trains else ():
             if name in given:
                 raise ValueError(
-                    f"{name} is a setting of optax solvers, and solver={options.solver!r} takes full passes. "
+                    f"{name} is a setting of optax solvers, and solver={options.solver!r} takes "
+                    "full passes. "
                     f"Leave {name} out, or choose a solver such as 'adam'."
                 )
         if options.patience is not None and options.validation is None:

@@ -21,7 +21,10 @@ class PenaltyTerms(NamedTuple):
     def penalty(
         self, alpha: Any, l1_ratio: Any, scale: Any, weight: Any, classes: int, lasso: bool
     ) -> Penalty:
-        """The penalty on coefficients that are `scale` times the user's. It sees them multiplied by `weight`."""
+        """The penalty on coefficients that are `scale` times the user's.
+
+        It sees them multiplied by `weight`.
+        """
         xp = (alpha * self.factor * weight).__array_namespace__()
 
         def flat(values: Any) -> Any:
@@ -57,7 +60,8 @@ def _per_column(value: Any, argument: str, names: Sequence[str], default: float,
     values = xp.asarray(default if value is None else value) * 1.0
     if values.shape not in ((), (len(names),)):
         raise ValueError(
-            f"{argument} has shape {values.shape}, but the design has {len(names)} columns besides the intercept. "
+            f"{argument} has shape {values.shape}, but the design has {len(names)} columns "
+            "besides the intercept. "
             "Give one value per column, or a dict by column name."
         )
     return xp.broadcast_to(values, (len(names),))
@@ -72,7 +76,10 @@ def penalty_terms(
     intercept: bool,
     xp: Any = np,
 ) -> PenaltyTerms:
-    """Check the settings. With `xp=jax.numpy` their values may be traced, and only their shapes are checked."""
+    """Check the settings.
+
+    With `xp=jax.numpy` their values may be traced, and only their shapes are checked.
+    """
 
     def with_intercept(values: Any, first: float) -> Any:
         return xp.concatenate([xp.full(int(intercept), first, values.dtype), values])

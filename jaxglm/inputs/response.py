@@ -27,7 +27,8 @@ def _as_labels(y: Any) -> Labels:
     coded = labels(y)
     if (coded.codes < 0).any():
         raise ValueError(
-            f"y has NaN (a missing value) in row {coded.codes.argmin()}. Drop that row or give it a label."
+            f"y has NaN (a missing value) in row {coded.codes.argmin()}. "
+            "Drop that row or give it a label."
         )
     return coded
 
@@ -48,7 +49,8 @@ def find_classes(
     text = _is_text(y)
     if text and not takes_labels(family):
         raise ValueError(
-            f"y holds labels, but the {family.name} family needs numbers. Convert y, or use the binomial or the "
+            f"y holds labels, but the {family.name} family needs numbers. "
+            "Convert y, or use the binomial or the "
             "multinomial family."
         )
     if family.name != "multinomial" and not text:
@@ -57,7 +59,8 @@ def find_classes(
             return array, np.array([False, True])
         if weighted or not takes_labels(family) or array.dtype.kind not in "fiu":
             return y, None
-        # Two numbers such as −1 and 1 are labels. With weights they might be counts, which are refused.
+        # Two numbers such as −1 and 1 are labels. With weights they might be counts, which are
+        # refused.
         ranges = gather(
             [array.min().item(), array.max().item()] if array.size else [np.inf, -np.inf]
         )
@@ -85,15 +88,18 @@ def check_classes(classes: np.ndarray, family: Family) -> None:
         )
     if family.name != "multinomial" and len(classes) > 2:
         raise ValueError(
-            f"y has {len(classes)} labels ({listing(classes)}), not two. Use the multinomial family."
+            f"y has {len(classes)} labels ({listing(classes)}), not two. "
+            "Use the multinomial family."
         )
     if len(classes) > MOST_CLASSES:
         raise ValueError(
-            f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}. Merge the rare ones."
+            f"y has {len(classes):,} classes, and the limit is {MOST_CLASSES:,}. "
+            "Merge the rare ones."
         )
     if classes.dtype.kind == "f" and (classes != np.round(classes)).any() and len(classes) > 20:
         raise ValueError(
-            "y holds continuous numbers, but the multinomial family needs labels. Use another family."
+            "y holds continuous numbers, but the multinomial family needs labels. "
+            "Use another family."
         )
 
 
@@ -130,19 +136,25 @@ def check_response(
         and parts.statistic is None
         and (scalar or y.ndim == 1)
     ):
-        # The means of a family fill an interval, so its two ends tell whether every y is in or on it.
+        # The means of a family fill an interval, so its two ends tell whether every y is in or on
+        # it.
         if any(value is None for value in family.params.values()):
             return
         bad = np.isin(y, ends[np.isnan(_saturated(family, ends))])
-        rule = "where the family's saturated term can be found; if this y is valid, give the family `saturated`"
+        rule = (
+            "where the family's saturated term can be found; "
+            "if this y is valid, give the family `saturated`"
+        )
     else:
         return
     if weights is not None:
         bad = (bad.T & (np.asarray(weights).T > 0)).T
     if bad.any():
         place, value = locate(bad, y, rows)
-        raise ValueError(f"{argument} is {value:g} in {place}, outside the support of the {family.name} family: "
-                         f"it must be {rule}.")  # fmt: skip
+        raise ValueError(
+            f"{argument} is {value:g} in {place}, outside the support of the "
+            f"{family.name} family: it must be {rule}."
+        )
 
 
 _saturated = jax.jit(lambda family, y: jax.vmap(family.saturated)(y))

@@ -44,7 +44,10 @@ def in_background(function: Callable) -> None:
 
 
 def concurrently(function: Callable, items: Iterable) -> Iterator:
-    """`map` on a thread per core. XLA runs a loop over blocks on one core, so the cores get a loop each."""
+    """`map` on a thread per core.
+
+    XLA runs a loop over blocks on one core, so the cores get a loop each.
+    """
     items = list(items)
     alone = len(items) == 1 or hasattr(_worker, "busy")
     return map(function, items) if alone else _pool().map(functools.partial(_task, function), items)
@@ -62,7 +65,10 @@ class Devices:
 
     @classmethod
     def choose(cls, devices: Any = None, data: Any = None) -> "Devices":
-        """From `"all"`, a count, a device, a list or a mesh. By default: where the data is, or the default device."""
+        """From `"all"`, a count, a device, a list or a mesh.
+
+        By default: where the data is, or the default device.
+        """
         if devices is None:
             return cls(tuple(jax.devices())) if jax.process_count() > 1 else cls.local_for(data)
         available = jax.devices()
@@ -163,7 +169,10 @@ class Devices:
         )
 
     def gather(self, value: Any, failure: str | None = None) -> list[Any]:
-        """Every process's JSON value. Raises what another process reported through `failing_together`."""
+        """Every process's JSON value.
+
+        Raises what another process reported through `failing_together`.
+        """
         if not self.across_hosts:
             return [value]
         from jax.experimental.multihost_utils import process_allgather

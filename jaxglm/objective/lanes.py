@@ -1,4 +1,7 @@
-"""A batch of fits is an axis. Code is written for one fit, a lane, and mapped over that axis here."""
+"""A batch of fits is an axis.
+
+Code is written for one fit, a lane, and mapped over that axis here.
+"""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -36,12 +39,17 @@ def map_lanes(function: Callable, tree: Any) -> Any:
 
 
 def full_precision() -> AbstractContextManager:
-    """Keep an accelerator from rounding float32 products. A CPU never does, and asking it to costs its fast kernels."""
+    """Keep an accelerator from rounding float32 products.
+
+    A CPU never does, and asking it to costs its fast kernels.
+    """
     return jax.default_matmul_precision("default" if jax.default_backend() == "cpu" else "highest")
 
 
 def over_lanes(function: Callable, width: int, *args: Any) -> Any:
-    """`vmap`, but one lane is simply unpacked: that traces faster and keeps matrix-vector products as they are."""
+    """`vmap`, but one lane is simply unpacked: that traces faster and keeps matrix-vector products
+    as they are.
+    """
     with full_precision():
         if width == 1:
             return jax.tree.map(

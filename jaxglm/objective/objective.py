@@ -23,10 +23,11 @@ UNUSED, TRAINING, HELD_OUT = range(3)
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Rows:
-    """Rows `span[0]` up to `span[1]` of a design and its per-row `columns`; all of them without a span.
+    """Rows `span[0]` up to `span[1]` of a design and its per-row `columns`; all of them without a
+    span.
 
-    The columns are y, and any of weights, repeats, offset, clusters and folds. Folds are a label per row, or a role per
-    row and fold. With a `sample` of row numbers, the span counts along that.
+    The columns are y, and any of weights, repeats, offset, clusters and folds. Folds are a label
+    per row, or a role per row and fold. With a `sample` of row numbers, the span counts along that.
     """
 
     design: Design
@@ -57,7 +58,9 @@ class Batch(NamedTuple):
         return z + offset.reshape(offset.shape + (1,) * (z.ndim - offset.ndim))
 
     def weigh(self, values: Array) -> Array:
-        """Weight times value, and 0 for a row that does not count even where its value has overflowed."""
+        """Weight times value, and 0 for a row that does not count even where its value has
+        overflowed.
+        """
         counts = (self.weights != 0).reshape((-1,) + (1,) * (values.ndim - 1))
         return jnp.where(counts, scale_rows(self.weights, values), 0)
 
@@ -115,7 +118,9 @@ class Objective:
         return self._block(jnp.zeros((), int), self._length)[1]
 
     def _block(self, number: Array, size: int, role: int = TRAINING) -> tuple[Array, Batch, Array]:
-        """A block's first row, its batch, and which of its rows are new: the last block may reach back."""
+        """A block's first row, its batch, and which of its rows are new: the last block may reach
+        back.
+        """
         first, stop = self._span
         begin = first + number * size
         start = jnp.minimum(begin, self._length - size)
@@ -188,7 +193,10 @@ class Objective:
 
 @program(0, 1)
 def run_kernel(kernel: Callable, options: tuple, rows: Rows, lanes: Lanes, *args: Any) -> Any:
-    """`kernel(objective, *args, **options)` for each lane. This is the one compiled entry to the data."""
+    """`kernel(objective, *args, **options)` for each lane.
+
+    This is the one compiled entry to the data.
+    """
     width = len(lanes.fold)
 
     def one(lane: Lanes, *args: Any) -> Any:

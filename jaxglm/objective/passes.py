@@ -1,4 +1,7 @@
-"""The sums that the solvers need. Each is additive over rows, so pieces of the data can be summed anywhere."""
+"""The sums that the solvers need.
+
+Each is additive over rows, so pieces of the data can be summed anywhere.
+"""
 
 import math
 from collections.abc import Callable
@@ -14,8 +17,9 @@ from jaxglm.design.products import both_ways, in_float32
 from jaxglm.objective.objective import Batch, Objective
 
 Sums = dict[str, Any]
-# "dense" is the Hessian, and "arrow" the same around one huge categorical. "columns" is XᵀWX with one weight a row,
-# even for a vector η. "stiffness" is the summed curvature alone, and "rows" that of each row.
+# "dense" is the Hessian, and "arrow" the same around one huge categorical. "columns" is XᵀWX with
+# one weight a row, even for a vector η. "stiffness" is the summed curvature alone, and "rows" that
+# of each row.
 Curvature = Literal["dense", "arrow", "columns", "diagonal", "stiffness", "rows"] | None
 
 
@@ -69,8 +73,8 @@ def batch_sums(
 def _rounded(h: Array, bits: int) -> Array:
     """Short weights add up exactly, which keeps an aliased column exactly aliased.
 
-    Rounding before weighing too lets an integer weight take the same steps as repeated rows. A matrix is left alone,
-    since rounding would bend its flat direction.
+    Rounding before weighing too lets an integer weight take the same steps as repeated rows. A
+    matrix is left alone, since rounding would bend its flat direction.
     """
     return h if h.ndim > 1 else lax.reduce_precision(h, jnp.finfo(h.dtype).nexp, bits)
 
@@ -93,8 +97,8 @@ def join(objective: Objective, sums: Sums) -> Sums:
 def sums(objective: Objective, coef: Array, expected: Array | bool = True, **request: Any) -> Sums:
     """Σw, Σw·loss, its gradient, Σw·slope² and the requested curvature, at these coefficients.
 
-    `expected` asks for Fisher's curvature, `rough` for a float32 Gram matrix, and `convex` for no negative weights.
-    `single` makes X·β and Xᵀr float32, where no matrix is asked for.
+    `expected` asks for Fisher's curvature, `rough` for a float32 Gram matrix, and `convex` for no
+    negative weights. `single` makes X·β and Xᵀr float32, where no matrix is asked for.
     """
     coefs, kind = objective.split(coef), request.get("curvature")
     size = objective.block_rows(
@@ -110,7 +114,10 @@ def sums(objective: Objective, coef: Array, expected: Array | bool = True, **req
 
 
 def with_products(objective: Objective) -> Callable[[Array], Sums]:
-    """`sums` for rows that are few enough to be one block. It adds `times`, a float32 product with Fisher's matrix."""
+    """`sums` for rows that are few enough to be one block.
+
+    It adds `times`, a float32 product with Fisher's matrix.
+    """
     batch, design = objective.whole(), objective.design
     x = replace(objective, rows=replace(objective.rows, dtype=jnp.float32)).whole().x
     both = both_ways(x)
@@ -160,7 +167,9 @@ def gradient(objective: Objective) -> Sums:
 
 
 def softened(objective: Objective, coef: Array, earlier: Array) -> Sums:
-    """The weight of the rows whose curvature is under a quarter of what it was at the `earlier` coefficients."""
+    """The weight of the rows whose curvature is under a quarter of what it was at the `earlier`
+    coefficients.
+    """
     both, curvature = (
         (objective.split(coef), objective.split(earlier)),
         objective.likelihood.information,

@@ -25,7 +25,9 @@ THREAD_WORK = 2**19  # numbers that a core must have to process before a thread 
 
 @functools.lru_cache(4)
 def spread_rows(n_rows: int, size: int, run: int = 1) -> np.ndarray:
-    """A `run` of rows from each of many equal stretches: even on sorted data, and out of step with periodic data."""
+    """A `run` of rows from each of many equal stretches: even on sorted data, and out of step with
+    periodic data.
+    """
     count, slots = -(-size // run), n_rows // run
     if count >= slots:
         return np.arange(n_rows)
@@ -35,7 +37,9 @@ def spread_rows(n_rows: int, size: int, run: int = 1) -> np.ndarray:
 
 
 class Piece(NamedTuple):
-    """Rows on one device, where they lie among this process's rows, and the lanes' own columns for them."""
+    """Rows on one device, where they lie among this process's rows, and the lanes' own columns for
+    them.
+    """
 
     rows: Rows
     where: slice
@@ -44,13 +48,17 @@ class Piece(NamedTuple):
 
 
 class Source:
-    """Rows that can be passed over. `n_rows` counts those of every process; `shape` is a few rows of X."""
+    """Rows that can be passed over.
+
+    `n_rows` counts those of every process; `shape` is a few rows of X.
+    """
 
     layout: Layout
     n_rows: int
     shape: Matrix
     data: Data | None = None
-    # Where the user's own X is read in place: its first pass and that pass's result, to tell later if it has changed.
+    # Where the user's own X is read in place: its first pass and that pass's result, to tell later
+    # if it has changed.
     witness: list | None = None
 
     def windows(self, seed: int | None = None, at_least: int = 0) -> Iterator["Memory"]:
@@ -91,7 +99,10 @@ class Source:
         return self.layout.devices.meet(sums)
 
     def seal(self) -> bool:
-        """Stop relying on memory that the user may change unnoticed. False means that this takes one more pass."""
+        """Stop relying on memory that the user may change unnoticed.
+
+        False means that this takes one more pass.
+        """
         self.data = None
         return self.witness != []
 
@@ -100,7 +111,8 @@ class Source:
             self.witness[0]()["gradient"], self.witness[1], equal_nan=True
         ):
             raise ValueError(
-                "X has changed since the fit, which reads a large X in place rather than copying it. "
+                "X has changed since the fit, which reads a large X in place rather than copying "
+                "it. "
                 "Ask for this statistic before changing X, or fit again."
             )
 
@@ -168,7 +180,8 @@ class Memory(Source):
         if layout.shuffles and len(layout.devices.all) > 1 and capacity is None:
             csr, most = data.matrix.indexed, max(part.matrix.n_rows for part, _, _ in shards)
             longest = int(np.diff(csr.indptr).max(initial=1)) if hasattr(csr, "indptr") else 0
-            # One spare row makes each piece a copy, where one read in place would bring its own alignment.
+            # One spare row makes each piece a copy, where one read in place would bring its own
+            # alignment.
             capacity, row_length = np.max(
                 layout.devices.gather([most + 1, longest]), axis=0
             ).tolist()
@@ -236,7 +249,9 @@ class Memory(Source):
         yield self
 
     def sample(self, size: int) -> "Memory":
-        """The rows are gathered block by block, in each pass, which is quicker than copying them once."""
+        """The rows are gathered block by block, in each pass, which is quicker than copying them
+        once.
+        """
         by_column = any(
             getattr(part, "column_major", False) for part in self.pieces[0].rows.design.parts
         )
@@ -269,7 +284,9 @@ class Memory(Source):
         )
 
     def compile_ahead(self, kernel: Callable, lanes: Lanes, *args: Any, **options: Any) -> None:
-        """Start a pass over no rows on another core, so that its program is ready when it is wanted."""
+        """Start a pass over no rows on another core, so that its program is ready when it is
+        wanted.
+        """
         piece = self.pieces[0]
         task = replace(piece.rows, span=np.array([0, 0])), lanes._replace(own=piece.own)
         in_background(lambda: self._launch(kernel, options, *task, *args))
@@ -281,7 +298,8 @@ class Memory(Source):
         if len(self.pieces) > 1:
             args = jax.tree.map(np.asarray, args)
         numbers = self.shape.n_dense + 4 * self.shape.entries_per_row + 8 * len(lanes.fold)
-        # Products that are both wide and batched are large enough for XLA to share out among the cores itself.
+        # Products that are both wide and batched are large enough for XLA to share out among the
+        # cores itself.
         split = (
             split
             and self.layout.devices.on_cpu

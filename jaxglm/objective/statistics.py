@@ -51,7 +51,9 @@ def measures(
     names: tuple[str, ...],
     role: int = TRAINING,
 ) -> Sums:
-    """Σw, the number of observations, and the weighted sum of each named measure, over the rows in a role."""
+    """Σw, the number of observations, and the weighted sum of each named measure, over the rows in
+    a role.
+    """
     coefs, likelihood = objective.split(coef), objective.likelihood
 
     def one(batch: Batch) -> Sums:
@@ -118,7 +120,9 @@ def _leverage(objective: Objective, batch: Batch, z: Array, root: Array) -> Arra
 
 
 def whitened_information(objective: Objective, coef: Array, root: Array) -> Array:
-    """root·information·rootᵀ, formed row by row, which keeps the digits that nearly collinear columns would lose."""
+    """root·information·rootᵀ, formed row by row, which keeps the digits that nearly collinear
+    columns would lose.
+    """
     coefs = objective.split(coef)
 
     def one(batch: Batch) -> Array:
@@ -185,7 +189,8 @@ def row_values(objective: Objective, coef: Array, root: Any = None, *, kind: str
     def one(batch: Batch) -> Array:
         z = batch.predictor(coefs)
         if kind in ("link", "mean"):
-            # A link can turn an infinite z into a finite mean, which would hide an infinite value in X.
+            # A link can turn an infinite z into a finite mean, which would hide an infinite value
+            # in X.
             return (
                 z
                 if kind == "link"

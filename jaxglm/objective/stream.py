@@ -19,7 +19,10 @@ Batches = Callable[[int | None, int], Iterator[Data]]
 
 @dataclass
 class Stream(Source):
-    """Rows that are read afresh on each pass. `kept` is a sample of them, and `largest` the rows in a full batch."""
+    """Rows that are read afresh on each pass.
+
+    `kept` is a sample of them, and `largest` the rows in a full batch.
+    """
 
     batches: Batches
     layout: Layout
@@ -53,7 +56,10 @@ class Stream(Source):
         )
 
     def having(self, name: str, compute: Callable[[Data], np.ndarray]) -> Self:
-        """The same rows with one more column, computed from each batch. Its column "row" numbers the rows."""
+        """The same rows with one more column, computed from each batch.
+
+        Its column "row" numbers the rows.
+        """
         return self._changed(
             lambda data: data._replace(columns=data.columns | {name: compute(data)})
         )

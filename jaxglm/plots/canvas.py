@@ -17,7 +17,9 @@ GUIDE: dict[str, Any] = dict(color="0.6", linewidth=0.8)  # a line to read the d
 
 
 class Picture(Figure):
-    """A figure that pyplot does not hold, so it is freed like any object, and shows in a notebook only as a value."""
+    """A figure that pyplot does not hold, so it is freed like any object, and shows in a notebook
+    only as a value.
+    """
 
     def _repr_png_(self) -> bytes:
         image = io.BytesIO()
@@ -49,7 +51,7 @@ def shown(value: Any) -> str:
 
 
 def legend(ax: Axes, entries: Sequence[tuple[Any, str]], title: str | None = None) -> None:
-    """Beside the axes. Labels are set afterwards, or matplotlib would hide `_x` and typeset `$x$`."""
+    """Beside the axes. Labels are set later, or matplotlib would hide `_x` and typeset `$x$`."""
     if entries:
         handles, labels = zip(*entries, strict=True)
         box = ax.legend(
@@ -100,7 +102,7 @@ def setting_axis(ax: Axes, key: str, values: np.ndarray) -> np.ndarray:
 
 
 def ranks(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
-    """The distinct values, sorted if they are numbers, and the position of each value among them."""
+    """The distinct values, sorted if they are numbers, and the position of each among them."""
     distinct = (
         list(dict.fromkeys(values.tolist()))
         if values.dtype == object
@@ -111,7 +113,10 @@ def ranks(values: np.ndarray) -> tuple[list[Any], np.ndarray]:
 
 
 def loss_axis(ax: Axes, label: str, values: np.ndarray) -> None:
-    """Make y an axis of losses, on which a run that blew up leaves the others readable. Call it after drawing."""
+    """Make y an axis of losses, on which a run that blew up leaves the others readable.
+
+    Call it after drawing.
+    """
     ax.set_ylabel(label, parse_math=False)
     if is_wide(values):
         finite = values[np.isfinite(values)]
@@ -137,7 +142,10 @@ def marker(values: np.ndarray) -> str:
 
 
 def mark_diverged(ax: Axes, x: np.ndarray, y: np.ndarray | None = None) -> tuple[Any, str]:
-    """Crosses, and their legend entry. Without y they go along the top edge: their losses have no place on the axis."""
+    """Crosses, and their legend entry.
+
+    Without y they go along the top edge: their losses have no place on the axis.
+    """
     at_top: dict[str, Any] = (
         dict(transform=ax.get_xaxis_transform(), clip_on=False) if y is None else {}
     )

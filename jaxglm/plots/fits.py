@@ -90,14 +90,17 @@ def _estimates(fit: Fit, errors: str | None, clusters: Any, level: float) -> dic
 
 
 def _classes_to_draw(fit: Fit, coef: np.ndarray) -> dict[int, str]:
-    """Each class's label by its position, without a reference class, which is zero by definition."""
+    """Each class's label by its position, without a reference class, which is always zero."""
     labels = range(coef.shape[1]) if fit.classes is None else fit.classes.tolist()
     drawn = np.flatnonzero(np.nan_to_num(coef).any(axis=0)).tolist() or range(coef.shape[1])
     return {k: canvas.shown(labels[k]) for k in drawn}
 
 
 def residuals(fit: Fit, *, ax: Any = None, max_points: int = 5000) -> Axes:
-    """Trend, spread and tails. Only the last uses deviance residuals, whose mean is not zero for small counts."""
+    """Trend, spread and tails.
+
+    Only the last uses deviance residuals, whose mean is not zero for small counts.
+    """
     live = slice(None) if (weights := fit.weights) is None else weights > 0
     by_class = fit.coef.ndim == 2
     along, kind, x_label = (
@@ -144,7 +147,9 @@ def residuals(fit: Fit, *, ax: Any = None, max_points: int = 5000) -> Axes:
 
 
 def _some(values: np.ndarray, count: int) -> np.ndarray:
-    """The positions of a fixed sample of the values, and of the extremes, which a sample would miss."""
+    """The positions of a fixed sample of the values, and of the extremes, which a sample would
+    miss.
+    """
     if len(values) <= max(count, 2 * TAIL):
         return np.arange(len(values))
     order = np.argpartition(values, [TAIL, -TAIL])

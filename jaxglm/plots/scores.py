@@ -57,7 +57,10 @@ def _mark_choices(
 def _finish(
     axes: Axes, sweep: Sweep, keys: list[str], points: np.ndarray, x: np.ndarray
 ) -> list[tuple[Any, str]]:
-    """Mark the chosen and the diverged points on axes whose y is the score. Returns the legend's entries."""
+    """Mark the chosen and the diverged points on axes whose y is the score.
+
+    Returns the legend's entries.
+    """
     mean = sweep.mean_scores
     entries = _mark_choices(axes, sweep, keys, x, mean)
     if len(lost := points[~np.isfinite(mean[points])]):

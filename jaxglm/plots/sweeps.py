@@ -51,7 +51,9 @@ def choices(sweep: Sweep) -> dict[str, int]:
 
 
 def path(sweep: Sweep, *, ax: Any = None, x: str | None = None, top: int = 10) -> Axes:
-    """The slopes along one key, averaged over seeds, with the other keys held at the best point's values."""
+    """The slopes along one key, averaged over seeds, with the other keys held at the best point's
+    values.
+    """
     chosen = choices(sweep)
     key, *others = varied(sweep, x or ("alpha" if "alpha" in varied(sweep) else None))
     line = next(points for points in grouped(sweep, others) if chosen.get("best", 0) in points)
@@ -103,7 +105,10 @@ def _by_class(sweep: Sweep, names: list[str]) -> list[str]:
 
 
 def history(sweep: Sweep, *, ax: Any = None, top: int = 8) -> Axes:
-    """A curve for each point: its validation loss if it has one. The best settings are named, and seeds look alike."""
+    """A curve for each point: its validation loss if it has one.
+
+    The best settings are named, and seeds look alike.
+    """
     histories, broke = sweep.history, np.isin(sweep.status, FAILED)
     validated = any("validation" in one for one in histories)
     curves = [one.get("validation" if validated else "objective", np.zeros(0)) for one in histories]

@@ -1,4 +1,6 @@
-"""What the results have in common: `Result` for all three, and `Estimates` for one fit and a batch of fits."""
+"""What the results have in common: `Result` for all three, and `Estimates` for one fit and a batch
+of fits.
+"""
 
 import contextlib
 from collections.abc import Iterator
@@ -17,7 +19,10 @@ RESIDUALS = ("deviance", "pearson", "response", "working")
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result:
-    """The model and its coefficients. In a batch or a sweep, what differs among fits has a leading axis."""
+    """The model and its coefficients.
+
+    In a batch or a sweep, what differs among fits has a leading axis.
+    """
 
     _record: Record
 
@@ -76,7 +81,10 @@ class Estimates(Result):
 
     @property
     def label(self) -> Any:
-        """The name of a model's response or candidate column, where `fit_many` had names. Otherwise `None`."""
+        """The name of a model's response or candidate column, where `fit_many` had names.
+
+        Otherwise `None`.
+        """
         labels = self._record.values.get("label")
         return None if labels is None else self._out(labels)
 
@@ -105,7 +113,8 @@ class Estimates(Result):
         deviance = self._record.values["deviance"]
         if np.isnan(deviance[self._record.converged]).any():
             warn(
-                "The deviance is NaN: the family's saturated term is infinite, or it needs `saturated` to find it."
+                "The deviance is NaN: the family's saturated term is infinite, or it needs "
+                "`saturated` to find it."
             )
         return self._out(deviance)
 
@@ -140,16 +149,23 @@ class Estimates(Result):
 
     @property
     def has_std_errors(self) -> Any:
-        """Whether textbook errors and p-values hold: the fit converged, with no penalty or binding bound."""
+        """Whether textbook errors and p-values hold: the fit converged, with no penalty or binding
+        bound.
+        """
         return self._out(self._record.textbook)
 
     @property
     def has_training_rows(self) -> bool:
-        """False once loaded or unpickled, when there are no residuals, leverages or bootstrap draws."""
+        """False once loaded or unpickled, when there are no residuals, leverages or bootstrap
+        draws.
+        """
         return self._record.training is not None
 
     def cov(self, kind: str | None = None, clusters: Any = None) -> np.ndarray:
-        """The covariance of the flattened coefficients. `kind` is "model", "HC0" to "HC3", or "cluster"."""
+        """The covariance of the flattened coefficients.
+
+        `kind` is "model", "HC0" to "HC3", or "cluster".
+        """
         root = self._record.covariance(kind, clusters)
         aliased = np.isnan(self._record.values["coef"]).reshape(len(root), 1, -1)
         return self._out(np.where(aliased | aliased.mT, np.nan, root.mT @ root))
@@ -191,9 +207,11 @@ class Estimates(Result):
         kind: str | None = None,
         clusters: Any = None,
     ) -> Any:
-        """Test that columns or terms are zero (all slopes by default), an equation ("a = 2 * b"), or R·coef = value.
+        """Test that columns or terms are zero (all slopes by default), an equation ("a = 2 * b"),
+        or R·coef = value.
 
-        The result has `statistic`, `df` and `p_value`: a chi-squared test, or F where the dispersion is estimated.
+        The result has `statistic`, `df` and `p_value`: a chi-squared test, or F where the
+        dispersion is estimated.
         """
         return self._tabulate(inference.wald_test(self._record, hypothesis, value, kind, clusters))
 
@@ -222,11 +240,16 @@ class Estimates(Result):
         return self._out(self._record.rows("Leverage").rows("leverage"))
 
     def batches(self, X: Any, *, offset: Any = None) -> Iterator[Any]:
-        """The rows of `scan(...)` a frame at a time: the columns that this model reads, typed as it was fitted."""
+        """The rows of `scan(...)` a frame at a time: the columns that this model reads, typed as it
+        was fitted.
+        """
         return prediction.tables(self._record, X, {"offset": offset})
 
     def save(self, path: Any) -> None:
-        """Write arrays and JSON, atomically. The file holds the table's statistics, but none of the training rows."""
+        """Write arrays and JSON, atomically.
+
+        The file holds the table's statistics, but none of the training rows.
+        """
         record = self._record
         for name in (
             ("null_deviance", "df_model", "dispersion", "loglik") if record.training else ()
@@ -242,9 +265,11 @@ class Estimates(Result):
 
 
 def anova(small: Estimates, large: Estimates, test: str | None = None) -> Any:
-    """Compare nested fits, or batches of them: the result has `statistic`, `df`, `p_value` and the drop in `deviance`.
+    """Compare nested fits, or batches of them: the result has `statistic`, `df`, `p_value` and the
+    drop in `deviance`.
 
-    The test is the likelihood ratio, or F where the dispersion is estimated; `test="LRT"` or `"F"` chooses.
+    The test is the likelihood ratio, or F where the dispersion is estimated; `test="LRT"` or `"F"`
+    chooses.
     """
     if not isinstance(small, Estimates) or not isinstance(large, Estimates):
         raise TypeError("anova compares two results of fit or fit_many.")

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
 
 
 class Fit(Estimates):
-    """A fitted model. It is immutable, and computes costly statistics when they are first asked for."""
+    """A fitted model. It is immutable, and computes costly statistics when they are first asked
+    for.
+    """
 
     def _out(self, values: np.ndarray) -> Any:
         return values[0].item() if values.ndim == 1 else values[0]
@@ -32,12 +34,16 @@ class Fit(Estimates):
 
     @property
     def history(self) -> dict[str, np.ndarray]:
-        """The `objective` at each iteration or epoch, and the mean `validation` deviance if there was one."""
+        """The `objective` at each iteration or epoch, and the mean `validation` deviance if there
+        was one.
+        """
         return history_of(self._record, 0)
 
     @property
     def weights(self) -> np.ndarray | None:
-        """`weights` times `freq_weights` for each row that was fitted, or `None` if the rows count alike."""
+        """`weights` times `freq_weights` for each row that was fitted, or `None` if the rows count
+        alike.
+        """
         rows = self._record.rows("A row's weight")
         own = rows.problem.members.columns(rows.points.member) if rows.problem.members else {}
         return (
@@ -53,7 +59,10 @@ class Fit(Estimates):
         level: float = 0.95,
         exponentiate: bool = False,
     ) -> "pd.DataFrame":
-        """A row per coefficient. `exponentiate` turns the estimates and limits into odds or rate ratios."""
+        """A row per coefficient.
+
+        `exponentiate` turns the estimates and limits into odds or rate ratios.
+        """
         import pandas as pd
 
         columns = inference.columns(self._record, kind, clusters, level, exponentiate)
@@ -67,7 +76,10 @@ class Fit(Estimates):
         return summarise(self._record, kind, clusters)
 
     def bootstrap(self, n: int = 1000, seed: int = 0, clusters: Any = None) -> np.ndarray:
-        """The coefficients of `n` resamples, fitted as one batch, along a first axis. Clusters are drawn whole."""
+        """The coefficients of `n` resamples, fitted as one batch, along a first axis.
+
+        Clusters are drawn whole.
+        """
         return refits.bootstrap(self._record, n, seed, clusters)
 
     def predict(
@@ -80,10 +92,11 @@ class Fit(Estimates):
         unseen: str = "error",
         out: Any = None,
     ) -> Any:
-        """The "mean" or the "link" for each row of X, which may be `scan(...)`; NaN for a frame's incomplete rows.
+        """The "mean" or the "link" for each row of X, which may be `scan(...)`; NaN for a frame's
+        incomplete rows.
 
-        `unseen="reference"` scores a new level as the reference level. `out` names a CSV or Parquet file to write
-        instead, a batch at a time. Weights do not change a mean.
+        `unseen="reference"` scores a new level as the reference level. `out` names a CSV or Parquet
+        file to write instead, a batch at a time. Weights do not change a mean.
         """
         batches = (
             values[0]
@@ -136,7 +149,10 @@ class Fit(Estimates):
         weights: Any = None,
         unseen: str = "error",
     ) -> np.ndarray:
-        """A random response for each row. A weight divides the dispersion; for the binomial it is the trials."""
+        """A random response for each row.
+
+        A weight divides the dispersion; for the binomial it is the trials.
+        """
         with jax.enable_x64(True):
             return prediction.sample(
                 self._record, self._whole(X, None, offset, weights, unseen, "sample"), seed

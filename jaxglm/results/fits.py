@@ -39,7 +39,9 @@ class Fits(Estimates):
         exponentiate: bool = False,
         term: str | None = None,
     ) -> "pd.DataFrame":
-        """A row per model. With `term`, the usual columns for it; otherwise `coef[x]`, `p_value[x]` and so on."""
+        """A row per model. With `term`, the usual columns for it; otherwise `coef[x]`, `p_value[x]`
+        and so on.
+        """
         record = self._record
         columns = inference.columns(record, kind, clusters, level, exponentiate)
         labels = [

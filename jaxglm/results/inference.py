@@ -1,4 +1,7 @@
-"""Tables, intervals and tests from coefficients and their covariance. Arrays have a leading axis of fits."""
+"""Tables, intervals and tests from coefficients and their covariance.
+
+Arrays have a leading axis of fits.
+"""
 
 from typing import Any
 
@@ -15,7 +18,9 @@ def check_level(level: float) -> float:
 
 
 def _degrees(record: Record) -> np.ndarray:
-    """Of Student's t, which stands in for the normal distribution where the dispersion is estimated."""
+    """Of Student's t, which stands in for the normal distribution where the dispersion is
+    estimated.
+    """
     return record.df_resid if record.estimates_dispersion else np.full(len(record), np.inf)
 
 
@@ -47,7 +52,9 @@ def coefficient_labels(record: Record) -> list[Any]:
 def columns(
     record: Record, kind: str | None, clusters: Any, level: float, exponentiate: bool
 ) -> dict[str, np.ndarray]:
-    """The columns of a coefficient table, each (fits, coefficients); the estimates alone where errors do not hold."""
+    """The columns of a coefficient table, each (fits, coefficients); the estimates alone where
+    errors do not hold.
+    """
     from scipy import special
 
     coef, kind = record.values["coef"].reshape(len(record), -1), record.resolve_kind(kind, clusters)
@@ -91,7 +98,8 @@ def _constraints(record: Record, hypothesis: Any, value: Any) -> tuple[np.ndarra
         matrix = np.atleast_2d(np.asarray(hypothesis, float))
         if matrix.ndim != 2 or matrix.shape[1] != size or not np.isfinite(matrix).all():
             raise ValueError(
-                f"A hypothesis matrix needs finite entries and {size} columns, not shape {matrix.shape}."
+                f"A hypothesis matrix needs finite entries and {size} columns, not shape "
+                f"{matrix.shape}."
             )
         return matrix, np.broadcast_to(value, len(matrix))
     rows, values = [], []
@@ -156,7 +164,7 @@ def wald_test(
 
 
 def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndarray]:
-    """The likelihood-ratio test of nested models, or the F test where the dispersion is estimated."""
+    """The likelihood-ratio test of nested models, or F where the dispersion is estimated."""
     if small.values["rank"].mean() > large.values["rank"].mean():
         small, large = large, small
     if len(small) not in (1, len(large)):
@@ -171,7 +179,8 @@ def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndar
     if (small.values["n_obs"] != large.values["n_obs"]).any():
         counts = small.values["n_obs"][0], large.values["n_obs"][0]
         raise ValueError(
-            f"The fits use different rows ({counts[0]} and {counts[1]}). Drop incomplete rows first."
+            f"The fits use different rows ({counts[0]} and {counts[1]}). "
+            "Drop incomplete rows first."
         )
     kinds = [
         (r.likelihood.family.name, r.likelihood.link_name, r.estimated) for r in (small, large)
@@ -186,7 +195,8 @@ def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndar
     ]
     if kinds[0] != kinds[1] or any(np.any(fixed[0][key] != fixed[1][key]) for key in fixed[0]):
         raise ValueError(
-            "anova needs fits of one family, with the same link and parameters. Compare others by aic."
+            "anova needs fits of one family, with the same link and parameters. "
+            "Compare others by aic."
         )
     tests = ("F", "LRT", "chisq")
     if test is not None and test.lower() not in map(str.lower, tests):
@@ -201,7 +211,8 @@ def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndar
     if not df.any() or (statistic[valid] < -1e-3).any():
         extra = listing(set(small.schema.names) - set(large.schema.names))
         raise ValueError(
-            f"The models are not nested: the larger must add columns to the smaller{extra and ', and lacks '}{extra}."
+            "The models are not nested: "
+            f"the larger must add columns to the smaller{extra and ', and lacks '}{extra}."
         )
     f_test = (
         large.estimates_dispersion and not large.estimated if test is None else test.lower() == "f"

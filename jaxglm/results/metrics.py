@@ -47,7 +47,9 @@ def _one_minus_auc(y: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> floa
 
 
 def _apply(metric: Callable, y: np.ndarray, mean: np.ndarray, weights: np.ndarray) -> float:
-    """`metric(y, mean)` gives a loss per row, or one for all; if it can take the weights, it is given them."""
+    """`metric(y, mean)` gives a loss per row, or one for all; if it can take the weights, it is
+    given them.
+    """
     taken = inspect.signature(metric).parameters
     required = [
         name

@@ -139,12 +139,14 @@ def sample(record: Record, rows: NewRows, seed: int | None) -> np.ndarray:
     )
     if family.parts.sampler is None:
         raise ValueError(
-            f"The {family.name} family has no sampler. A custom family can be given one with sampler=."
+            f"The {family.name} family has no sampler. "
+            "A custom family can be given one with sampler=."
         )
     mean, (data, _, n_given) = rows.values("mean")[0], rows.table
     if (missing := ~np.isfinite(mean).reshape(n_given, -1).all(axis=1)).any():
         raise ValueError(
-            f"Row {missing.argmax()} has a missing value or no finite mean, so it cannot be sampled."
+            f"Row {missing.argmax()} has a missing value or no finite mean, so it cannot be "
+            "sampled."
         )
     weights = np.asarray(data.columns.get("weights", 1.0)) / np.maximum(
         data.columns.get("repeats", 1), 1e-300

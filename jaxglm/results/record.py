@@ -26,7 +26,7 @@ def _frozen(values: Any) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Record:
-    """`values` holds what fitting found, and gains each costly statistic when it is first computed."""
+    """`values` holds what fitting found, and gains each costly statistic once it is computed."""
 
     schema: Schema
     likelihood: Likelihood
@@ -145,7 +145,8 @@ class Record:
     def rows(self, purpose: str) -> Training:
         if self.training is None:
             raise ValueError(
-                f"{purpose} needs the training rows, which a saved model does not keep. Fit it again."
+                f"{purpose} needs the training rows, which a saved model does not keep. "
+                "Fit it again."
             )
         return self.training
 
@@ -240,7 +241,10 @@ class Record:
         return rows.with_clusters(codes)
 
     def covariance(self, kind: str | None, clusters: Any, diagonal: bool = False) -> np.ndarray:
-        """R with RᵀR each fit's covariance, or with `diagonal` the standard errors. NaN where there are none."""
+        """R with RᵀR each fit's covariance, or with `diagonal` the standard errors.
+
+        NaN where there are none.
+        """
         kind = self.resolve_kind(kind, clusters)
         self._require_textbook()
         if diagonal and (len(self) == 1 or (f"root.{kind}" in self.values and clusters is None)):
@@ -278,13 +282,15 @@ class Record:
     def _require_textbook(self) -> None:
         if self.values["shrunk"].all():
             raise ValueError(
-                "A penalised or bounded fit has no textbook standard errors: its estimates are biased by design. "
+                "A penalised or bounded fit has no textbook standard errors: "
+                "its estimates are biased by design. "
                 "Use bootstrap(), or refit without the penalty."
             )
         if len(self) == 1 and not self.converged[0]:
             status = Status.from_code(self.values["status"][0])
             advice = status.advice or "it stopped short of the optimum."
             raise ValueError(
-                f"This fit has not converged ({status}), so it has no textbook standard errors: {advice} "
+                f"This fit has not converged ({status}), so it has no textbook standard errors: "
+                f"{advice} "
                 "Refit to convergence, as solver='auto' does, or use bootstrap()."
             )

@@ -17,13 +17,17 @@ from jaxglm.solvers.status import Status
 
 
 def bootstrap(record: Record, n: int, seed: int, clusters: object) -> np.ndarray:
-    """The coefficients of `n` resamples of the observations, or of whole clusters. A draw is a set of weights."""
+    """The coefficients of `n` resamples of the observations, or of whole clusters.
+
+    A draw is a set of weights.
+    """
     n, seed = check_setting("n", n), check_setting("seed", seed)
     rows = record.rows("The bootstrap") if clusters is None else record.clustered(clusters)
     problem, source = rows.problem, rows.problem.source
     if not isinstance(source, Memory) or source.layout.devices.across_hosts:
         raise ValueError(
-            "The bootstrap needs the rows in one process's memory. Use HC or cluster errors instead."
+            "The bootstrap needs the rows in one process's memory. "
+            "Use HC or cluster errors instead."
         )
     own = {} if problem.members is None else problem.members.columns(rows.points.member)
     weights, repeats, units = (source.column(name) for name in ("weights", "repeats", "clusters"))
@@ -95,9 +99,11 @@ def bootstrap(record: Record, n: int, seed: int, clusters: object) -> np.ndarray
 
 
 def profile_intervals(record: Record, level: float) -> np.ndarray:
-    """Where each coefficient's profile deviance has risen by the chi-squared quantile, as (coefficients, 2).
+    """Where each coefficient's profile deviance has risen by the chi-squared quantile, as
+    (coefficients, 2).
 
-    Tilting the objective along a coefficient moves the optimum along its profile, so each end is an ordinary fit.
+    Tilting the objective along a coefficient moves the optimum along its profile, so each end is an
+    ordinary fit.
     """
     from scipy import special
 

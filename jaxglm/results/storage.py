@@ -1,4 +1,7 @@
-"""The file format: a NumPy `.npz` archive of plain arrays and one JSON document. See docs/saving.md."""
+"""The file format: a NumPy `.npz` archive of plain arrays and one JSON document.
+
+See docs/saving.md.
+"""
 
 import json
 import os
@@ -112,11 +115,13 @@ def _likelihood(
         )
     elif not isinstance(family, Family) or sorted(family.params) != sorted(saved["params"]):
         raise ValueError(
-            "The model has a custom family, which a file cannot hold. Pass the same one: load(path, family=...)."
+            "The model has a custom family, which a file cannot hold. Pass the same one: "
+            "load(path, family=...)."
         )
     if header["link"] == "custom" and not callable(link := link or family.parts.link):
         raise ValueError(
-            "The model has a custom link, which a file cannot hold. Pass the same one: load(path, link=...)."
+            "The model has a custom link, which a file cannot hold. Pass the same one: "
+            "load(path, link=...)."
         )
     values = {name: arrays.get(f"family.{name}") for name in saved["params"]}
     family = family.with_params(

@@ -28,7 +28,9 @@ def _number(value: float, digits: int = 6) -> str:
 
 
 def _column(values: np.ndarray) -> list[str]:
-    """With one number of decimals, so that the points line up, unless the sizes differ too much for that."""
+    """With one number of decimals, so that the points line up, unless the sizes differ too much for
+    that.
+    """
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     if len(sizes) and (sizes.min() < 1e-4 or sizes.max() >= 1e7):
         return ["NA" if np.isnan(value) else f"{value:.4e}" if value else "0" for value in values]
@@ -88,17 +90,20 @@ def _statistics(record: Record) -> list[str]:
         ValueError
     ):  # a loaded point of a sweep, or a vast penalised fit, lacks some of these
         lines.append(
-            f"    Null deviance: {_number(record.null_deviance[0], 7)} on {df_null:.10g} degrees of freedom"
+            f"    Null deviance: {_number(record.null_deviance[0], 7)} on {df_null:.10g} degrees "
+            "of freedom"
         )
     lines.append(f"Residual deviance: {_number(values['deviance'][0], 7)}")
     with contextlib.suppress(ValueError):
         lines[-1] += f" on {round(record.df_resid[0], 2):.10g} degrees of freedom"
         lines.append(
-            f"Dispersion: {_number(record.dispersion[0])} ({'estimated' if record.estimates_dispersion else 'fixed'})"
+            f"Dispersion: {_number(record.dispersion[0])} "
+            f"({'estimated' if record.estimates_dispersion else 'fixed'})"
         )
         if np.isfinite(loglik := record.loglik[0]):
             lines.append(
-                f"Log-likelihood: {_number(loglik, 7)}    AIC: {_number(2 * (record.n_parameters[0] - loglik), 7)}"
+                f"Log-likelihood: {_number(loglik, 7)}    AIC: "
+                f"{_number(2 * (record.n_parameters[0] - loglik), 7)}"
             )
     return lines
 
@@ -111,7 +116,9 @@ def summarise(record: Record, kind: str | None, clusters: Any) -> Summary:
     )
     params = dict(family.params) | {name: values[0] for name, values in record.params.items()}
     described = "".join(
-        f", {name} = {_number(value) if np.ndim(value) == 0 else value}{' (estimated)' * (name in record.estimated)}"
+        f", {name} = "
+        f"{_number(value) if np.ndim(value) == 0 else value}"
+        f"{' (estimated)' * (name in record.estimated)}"
         for name, value in params.items()
     )
     status, table = (
@@ -135,7 +142,8 @@ def summarise(record: Record, kind: str | None, clusters: Any) -> Summary:
     lines += _coefficients(record, {key: column[0] for key, column in table.items()})
     if not record.textbook[0]:
         lines.append(
-            f"No standard errors: the fit {'is penalised or bounded' if values['shrunk'][0] else 'has not converged'}."
+            "No standard errors: the fit "
+            f"{'is penalised or bounded' if values['shrunk'][0] else 'has not converged'}."
         )
     lines += [
         "",

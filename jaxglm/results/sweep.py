@@ -21,7 +21,8 @@ FAILED = (Status.DIVERGED, Status.INVALID_START)  # these leave no usable coeffi
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Sweep(Result):
-    """`params` holds each grid key's value at each point, and `scores` the loss of each point and fold.
+    """`params` holds each grid key's value at each point, and `scores` the loss of each point and
+    fold.
 
     `coef` is fitted on all the rows, or with `refit=False` is the mean of the folds' fits.
     """
@@ -34,7 +35,10 @@ class Sweep(Result):
 
     @property
     def scores(self) -> np.ndarray | None:
-        """(points, folds); one column for a validation set; `None` with neither. A diverged run scores infinity."""
+        """(points, folds); one column for a validation set; `None` with neither.
+
+        A diverged run scores infinity.
+        """
         return self._scores
 
     @property
@@ -110,19 +114,25 @@ class Sweep(Result):
 
     @property
     def score_errors(self) -> np.ndarray:
-        """The standard error of each mean score, across folds, or across seeds for a validation set."""
+        """The standard error of each mean score, across folds, or across seeds for a validation
+        set.
+        """
         return self._ranking[1]
 
     @property
     def has_best(self) -> bool:
-        """Whether any point has a finite held-out score. The `best` attributes raise if none has."""
+        """Whether any point has a finite held-out score.
+
+        The `best` attributes raise if none has.
+        """
         return self._scores is not None and bool(np.isfinite(self.mean_scores).any())
 
     @property
     def best_index(self) -> int:
         if not np.isfinite(self.mean_scores).any():
             raise ValueError(
-                "Every point diverged or has no finite score, so none is best. Try lower learning rates."
+                "Every point diverged or has no finite score, so none is best. "
+                "Try lower learning rates."
             )
         return int(self.mean_scores.argmin())
 
@@ -182,7 +192,10 @@ class Sweep(Result):
         return plots.plot(self, kind, **options)
 
     def save(self, path: Any) -> None:
-        """Write arrays and JSON, atomically. A schedule in the grid is kept by its description alone."""
+        """Write arrays and JSON, atomically.
+
+        A schedule in the grid is kept by its description alone.
+        """
         grid = {
             f"grid.{key}": values.astype(str) if values.dtype == object else values
             for key, values in self.params.items()

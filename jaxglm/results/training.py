@@ -61,7 +61,10 @@ def _effective(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
 
 @dataclass(frozen=True)
 class Training:
-    """Fits with their data. Coefficients are in the design's coordinates, which keep the digits for inference."""
+    """Fits with their data.
+
+    Coefficients are in the design's coordinates, which keep the digits for inference.
+    """
 
     problem: Problem
     points: Points
@@ -86,7 +89,9 @@ class Training:
     def by_group(
         self, function: Callable[..., Arrays], numbers: float, *per_lane: np.ndarray
     ) -> Arrays:
-        """Apply a function to as many fits at a time as memory allows, if each needs this many numbers."""
+        """Apply a function to as many fits at a time as memory allows, if each needs this many
+        numbers.
+        """
         problem, count = self.problem, self.points.size
         with jax.enable_x64(True):
             problem.source.check_unchanged()
@@ -158,14 +163,17 @@ class Training:
     def _information(self) -> np.ndarray:
         if (size := self.problem.size) > LARGEST_MATRIX:
             raise ValueError(
-                f"This statistic needs a {size} × {size} matrix, and the limit is {LARGEST_MATRIX}. Use the bootstrap."
+                f"This statistic needs a {size} × {size} matrix, and the limit is "
+                f"{LARGEST_MATRIX}. Use the bootstrap."
             )
         return self.problem.task(self.points, without="y").total(statistics.information, self.coef)[
             "gram"
         ]
 
     def effective_rank(self) -> np.ndarray:
-        """The trace of the hat matrix on the active set: the rank, less what the penalty shrinks away."""
+        """The trace of the hat matrix on the active set: the rank, less what the penalty shrinks
+        away.
+        """
 
         def trace(some: Training) -> Arrays:
             penalty = some.problem.penalty(some.points)
@@ -185,13 +193,15 @@ class Training:
         root, _, conditioning = _factorize(self._information(), self.held)
         conditioning = np.asarray(conditioning)
         if ((conditioning > 0) & (conditioning < WELL_CONDITIONED[root.dtype.name])).any():
-            # A second round on whitened rows restores the digits that squaring nearly collinear columns lost.
+            # A second round on whitened rows restores the digits that squaring nearly collinear
+            # columns lost.
             white = self.task.total(statistics.whitened_information, self.coef, root)
             root = np.asarray(_factorize(white, self.held).root) @ np.asarray(root)
         return root
 
     def covariance_root(self, kind: str, diagonal: bool) -> np.ndarray:
-        """R with RᵀR the covariance of the user's coefficients, or with `diagonal` their standard errors.
+        """R with RᵀR the covariance of the user's coefficients, or with `diagonal` their standard
+        errors.
 
         Any dispersion or small-sample factor is still to be applied.
         """
@@ -212,7 +222,8 @@ class Training:
             values, axes = np.linalg.eigh(np.nan_to_num(meat))
             root = np.sqrt(np.maximum(values, 0))[..., None] * (axes.mT @ root)
         how = self.problem.basis(self.points), self.problem.classes, diagonal
-        # The roots of a large batch stay on their device, since only a sliver of them may be wanted.
+        # The roots of a large batch stay on their device, since only a sliver of them may be
+        # wanted.
         stays = len(root) > 64 and self.problem.source.layout.devices.has_float64
         return (
             np.asarray(_in_user_units(root, *how))

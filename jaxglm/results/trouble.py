@@ -8,7 +8,10 @@ from jaxglm.inputs.schema import Schema
 from jaxglm.results.record import Record
 from jaxglm.solvers.status import Status
 
-_POISSON = "theta is infinite: the counts show no more dispersion than Poisson counts, so this is the Poisson fit."
+_POISSON = (
+    "theta is infinite: the counts show no more dispersion than Poisson counts, so this is the "
+    "Poisson fit."
+)
 
 
 def _culprits(schema: Schema, status: Status, results: Arrays, lane: int) -> str:
@@ -19,9 +22,15 @@ def _culprits(schema: Schema, status: Status, results: Arrays, lane: int) -> str
     size = np.abs(1.0 * moving).reshape(len(schema.names), -1).max(axis=1)
     first = int(schema.intercept and (size[1:] > 1e-3 * size.max()).any())
     if status == Status.SEPARATION and schema.intercept and not first and len(size) > 1:
-        return " Only the intercept is concerned, which no penalty holds: see whether y is constant, or lacks a class."
+        return (
+            " Only the intercept is concerned, which no penalty holds: "
+            "see whether y is constant, or lacks a class."
+        )
     order = first + np.argsort(-size[first:], kind="stable")
-    return f" Columns concerned: {listing(schema.names[k] for k in order if size[k] >= 1e-3 * size.max())}."
+    return (
+        " Columns concerned: "
+        f"{listing(schema.names[k] for k in order if size[k] >= 1e-3 * size.max())}."
+    )
 
 
 def warn_of_trouble(record: Record, results: Arrays, noun: str = "fits") -> None:
@@ -42,7 +51,10 @@ def warn_of_trouble(record: Record, results: Arrays, noun: str = "fits") -> None
             notes.append(f"{which} did not converge: {status.advice}{culprits}")
     if edge.any():
         which = "" if len(codes) == 1 else f"In {edge.sum()} of {len(codes)} {noun}: "
-        other = f"the estimate of {listing(record.estimated)} ran to the boundary of its range. Try another family."
+        other = (
+            f"the estimate of {listing(record.estimated)} ran to the boundary of its range. "
+            "Try another family."
+        )
         notes.append(
             which + (_POISSON if record.likelihood.family.name == "negative_binomial" else other)
         )

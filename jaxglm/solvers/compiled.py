@@ -77,7 +77,9 @@ def minimise(
 
 
 def loss(objective: Objective, coef: Array) -> Array:
-    """The mean loss, in a form that can be differentiated with respect to anything, a weight of zero included."""
+    """The mean loss, in a form that can be differentiated with respect to anything, a weight of
+    zero included.
+    """
     coefs, row_loss = objective.split(coef), jax.vmap(objective.likelihood.loss)
 
     def one(batch: Batch) -> tuple[Array, Array]:
@@ -96,7 +98,9 @@ def loss(objective: Objective, coef: Array) -> Array:
 
 
 def differentiable(objective: Objective, penalty: Penalty, optimum: Array, aliased: Array) -> Array:
-    """The optimum, with the derivatives that the implicit function theorem gives it on its face of the penalty."""
+    """The optimum, with the derivatives that the implicit function theorem gives it on its face of
+    the penalty.
+    """
     free = penalty.free(optimum) & ~aliased
 
     def condition(coef: Array) -> Array:

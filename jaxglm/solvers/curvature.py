@@ -1,8 +1,9 @@
-"""Models of the objective's curvature, ridge included. The gradient fixes the optimum, so a model only sets the pace.
+"""Models of the objective's curvature, ridge included. The gradient fixes the optimum, so a model
+only sets the pace.
 
-Each has `times`, `diagonal`, `aliased` (coefficients that repeat earlier ones), `conditioning` (about the
-least eigenvalue at unit diagonal; 0 if the model is unusable) and `stiffness` (the mean curvature of a row). Those
-that serve a smooth penalty have `solve`.
+Each has `times`, `diagonal`, `aliased` (coefficients that repeat earlier ones), `conditioning`
+(about the least eigenvalue at unit diagonal; 0 if the model is unusable) and `stiffness` (the mean
+curvature of a row). Those that serve a smooth penalty have `solve`.
 """
 
 from collections.abc import Callable
@@ -18,7 +19,9 @@ from jaxglm.penalty import Penalty
 
 
 class Factor(NamedTuple):
-    """`root.T @ root` inverts a matrix on the coordinates that are not held, and is zero on the others."""
+    """`root.T @ root` inverts a matrix on the coordinates that are not held, and is zero on the
+    others.
+    """
 
     root: Array
     held: Array
@@ -35,10 +38,12 @@ def factorize(
     ridge: float = 8.0,
     diagonal: Any = None,
 ) -> Factor:
-    """An inverse Cholesky factor. With `detect`, coordinates that repeat earlier ones are held too, as in R.
+    """An inverse Cholesky factor. With `detect`, coordinates that repeat earlier ones are held too,
+    as in R.
 
-    A ridge of a few rounding errors is added. A pivot that owes much of its size to that ridge marks a repeat.
-    `diagonal` sets the scale of those errors, where the matrix is a difference of larger ones.
+    A ridge of a few rounding errors is added. A pivot that owes much of its size to that ridge
+    marks a repeat. `diagonal` sets the scale of those errors, where the matrix is a difference of
+    larger ones.
     """
     size, diagonal = len(matrix), jnp.diagonal(matrix) if diagonal is None else diagonal
     scale = lax.rsqrt(jnp.where(diagonal == 0, 1, jnp.abs(diagonal)))
@@ -72,7 +77,10 @@ def _stiffness(sums: Sums) -> Array:
 
 
 class DenseModel(NamedTuple):
-    """The Hessian itself, from all the rows or from a sample. A proximal step needs no factor of it."""
+    """The Hessian itself, from all the rows or from a sample.
+
+    A proximal step needs no factor of it.
+    """
 
     matrix: Array
     factor: Any
@@ -110,7 +118,8 @@ class DenseModel(NamedTuple):
 class ArrowModel(NamedTuple):
     """The Hessian, with one categorical's diagonal block eliminated rather than factorised.
 
-    Its arrays are in stored order: `order` lists the other coefficients, and then that categorical's.
+    Its arrays are in stored order: `order` lists the other coefficients, and then that
+    categorical's.
     """
 
     order: Array
@@ -177,7 +186,8 @@ class Columns(NamedTuple):
     def build(cls, sums: Sums, ridge: Array, smooth: bool, rough: bool) -> "Columns":
         gram, none = sums["gram"] / jnp.trace(sums["stiffness"]), jnp.zeros(len(ridge), bool)
         if not smooth:
-            # The margin covers float32 rounding, which could otherwise make a singular matrix indefinite.
+            # The margin covers float32 rounding, which could otherwise make a singular matrix
+            # indefinite.
             return cls(
                 (gram + jnp.diag(1e-6 * jnp.diagonal(gram))).astype(
                     jnp.float32 if rough else gram.dtype
@@ -252,7 +262,10 @@ def _mix(classes: Array, by_class: Array) -> Array:
 
 
 class DiagonalModel(NamedTuple):
-    """The Hessian's diagonal, after centring each column against the intercept. It needs no p × p matrix."""
+    """The Hessian's diagonal, after centring each column against the intercept.
+
+    It needs no p × p matrix.
+    """
 
     spread: Array
     center: Array
@@ -289,7 +302,10 @@ class DiagonalModel(NamedTuple):
 
 
 class ProductModel(NamedTuple):
-    """The Hessian as products with X and Xᵀ, for a proximal step. With few rows, that is quicker than forming it."""
+    """The Hessian as products with X and Xᵀ, for a proximal step.
+
+    With few rows, that is quicker than forming it.
+    """
 
     times: Callable[[Array], Array]
     diagonal: Array

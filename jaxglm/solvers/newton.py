@@ -1,7 +1,8 @@
 """Newton's method, one pass per iteration.
 
-The state holds its next trial point and the line search is part of `update`, so the same function runs in a compiled
-loop, under `vmap` with no lane waiting for another's search, and from a host loop over files.
+The state holds its next trial point and the line search is part of `update`, so the same function
+runs in a compiled loop, under `vmap` with no lane waiting for another's search, and from a host
+loop over files.
 """
 
 from typing import Any, NamedTuple
@@ -122,7 +123,9 @@ def _target(
 
 
 def drifts(coef: Any, step: Any, penalty: Penalty) -> Any:
-    """Whether some sizeable coefficient, with no penalty to hold it, is moving outwards by a sizeable share."""
+    """Whether some sizeable coefficient, with no penalty to hold it, is moving outwards by a
+    sizeable share.
+    """
     sizeable = (
         abs(coef) > 1e-3 * abs(coef).max(axis=-1, keepdims=True) + jnp.finfo(coef.dtype).eps ** 0.25
     )
@@ -166,13 +169,15 @@ def _accept(
     if secants is not None:
         secants = secants.add(coef - state.coef, gradient - state.gradient, ~first)
         used = secants._replace(inverse=jnp.where(rule.fresh, 0, secants.inverse))
-    # The rule has no units: the step must be small beside the residuals, or lost in the rounding of z.
+    # The rule has no units: the step must be small beside the residuals, or lost in the rounding of
+    # z.
     dispersion = sums["spread"] / sums["weight"] / model.stiffness
     bar = rule.tol**2 * dispersion
     target = _target(coef, gradient, model, used, penalty, len(null.flat), bar)
     step = target - coef
     decrement = jnp.abs(gradient @ step + penalty.kink_change(coef, target))
-    # The first slopes spread z, which moves the mean of a bent μ. Offsetting that in the intercept saves a pass.
+    # The first slopes spread z, which moves the mean of a bent μ. Offsetting that in the intercept
+    # saves a pass.
     variance = jnp.maximum(decrement - penalty.ridge @ step**2, 0) / model.stiffness
     shift = null.bend * jnp.minimum(variance / 2, 2 / null.bend**2)
     shift = jnp.where(first & (coef == null.coef).all() & jnp.isfinite(shift), shift, 0) * (
@@ -185,7 +190,8 @@ def _accept(
     contraction = decrement / state.decrement
     crawling = rule.exact & (contraction > 0.1)
     small = (decrement <= bar) & (~crawling | (decrement <= eps**0.9 * dispersion))
-    # Where convergence is plainly quadratic, the next decrement is known without a pass to measure it.
+    # Where convergence is plainly quadratic, the next decrement is known without a pass to measure
+    # it.
     foreseen = (decrement <= jnp.minimum(1e4 * bar, 1e-8 * dispersion)) & (
         decrement * (100 * contraction) ** 2 <= bar
     )
@@ -196,7 +202,8 @@ def _accept(
     negligible = (decrement <= eps**0.9 * dispersion) | (decrement <= rounding)
     arrived = usable & small & ~drifting
 
-    # Newton's method converges quadratically to a finite optimum, and only linearly to one at infinity.
+    # Newton's method converges quadratically to a finite optimum, and only linearly to one at
+    # infinity.
     crawls = jnp.where((crawling | drifting) & (state.fraction == 1), state.crawls + 1, 0)
     spent = (decrement <= eps**0.6 * dispersion) | (
         dispersion <= eps**0.5 * decrement
@@ -204,7 +211,8 @@ def _accept(
     suspect = (crawls >= 3) & spent & ~negligible
     probe = jnp.where(arrived, state.walls > 0, suspect)
     perfect = (model.stiffness <= 1e-11 * null.stiffness) & penalty.unpenalised.all()
-    # A column that only seems aliased in float32 keeps a gradient when the step has taken the others' away.
+    # A column that only seems aliased in float32 keeps a gradient when the step has taken the
+    # others' away.
     unexplained = (
         (gradient + model.times(step)) ** 2 > (decrement + rounding) * model.diagonal
         if eps > 1e-10
@@ -288,7 +296,8 @@ def _reject(
         (stuck, Status.STALLED),
     )
     return state._replace(
-        # A step too small to judge is still taken: it may be the one that sends an aliased coefficient to zero.
+        # A step too small to judge is still taken: it may be the one that sends an aliased
+        # coefficient to zero.
         coef=jnp.where(settled & ~first, penalty.project(state.coef + state.step), state.coef),
         trial=trial,
         fraction=fraction,

@@ -1,4 +1,7 @@
-"""The inner solve for L1, groups and bounds: minimise a quadratic model plus the penalty. It needs no pass."""
+"""The inner solve for L1, groups and bounds: minimise a quadratic model plus the penalty.
+
+It needs no pass.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -42,9 +45,11 @@ class _Descent(NamedTuple):
 def descend(
     problem: Quadratic, start: Array, reduction: float, limit: Any, enough: Any = 0
 ) -> tuple[Array, Array]:
-    """Accelerated proximal gradient steps until the squared residual falls by `reduction`, or to `enough`.
+    """Accelerated proximal gradient steps until the squared residual falls by `reduction`, or to
+    `enough`.
 
-    Gives the first residual too. A step is one product with the model, which for a batch is a matrix product.
+    Gives the first residual too. A step is one product with the model, which for a batch is a
+    matrix product.
     """
     metric = jnp.where(problem.diagonal > 0, problem.diagonal, 1)
     rounding = (4 * jnp.finfo(start.dtype).eps) ** 2 * (metric @ start**2)
@@ -90,9 +95,11 @@ def descend(
 
 
 def approximate(problem: Quadratic, classes: int, enough: Array) -> Array:
-    """A few digits of the minimiser, by descent on columns that are centred at the model's own weights.
+    """A few digits of the minimiser, by descent on columns that are centred at the model's own
+    weights.
 
-    Left uncentred, p columns share a direction with the intercept that is up to p times steeper than any other.
+    Left uncentred, p columns share a direction with the intercept that is up to p times steeper
+    than any other.
     """
     penalty, shape = problem.penalty, (-1,) if classes == 1 else (-1, classes)
     first = jnp.arange(len(problem.origin) // classes) == 0
@@ -121,7 +128,9 @@ def approximate(problem: Quadratic, classes: int, enough: Array) -> Array:
 
 
 def _face_step(problem: Quadratic, matrix: Array, x: Array) -> Array:
-    """A Newton step among the coefficients that are free at x, stopped or clipped where one would leave the face."""
+    """A Newton step among the coefficients that are free at x, stopped or clipped where one would
+    leave the face.
+    """
     penalty = problem.penalty
     lower = jnp.full_like(x, -jnp.inf) if penalty.lower is None else penalty.lower
     upper = jnp.full_like(x, jnp.inf) if penalty.upper is None else penalty.upper
@@ -131,7 +140,8 @@ def _face_step(problem: Quadratic, matrix: Array, x: Array) -> Array:
         lower = jnp.where((penalty.lasso > 0) & (x > 0), jnp.maximum(lower, 0), lower)
         upper = jnp.where((penalty.lasso > 0) & (x < 0), jnp.minimum(upper, 0), upper)
     slope = problem.gradient + problem.times(x - problem.origin) + penalty.kink_gradient(x)
-    # With more free coefficients than rows, the lasso slopes along a flat direction. The step follows it to an edge.
+    # With more free coefficients than rows, the lasso slopes along a flat direction. The step
+    # follows it to an edge.
     step = -factorize(
         matrix, ~penalty.free(x), True if penalty.lasso is None else penalty.lasso == 0
     ).solve(slope)
@@ -144,12 +154,15 @@ def _face_step(problem: Quadratic, matrix: Array, x: Array) -> Array:
 
 
 def solve_exactly(problem: Quadratic, matrix: Array) -> Array:
-    """Alternate descent, which finds the face, with Newton steps on it, which do not mind ill conditioning."""
+    """Alternate descent, which finds the face, with Newton steps on it, which do not mind ill
+    conditioning.
+    """
     reduction = jnp.finfo(matrix.dtype).eps ** 0.75
 
     def alternate(state: tuple) -> tuple:
         x, first, last, count, shrank = state
-        # While the face shrinks there is no descent, which would only bring back the coefficients that have just left.
+        # While the face shrinks there is no descent, which would only bring back the coefficients
+        # that have just left.
         x, residual = descend(problem, x, 1e-4, jnp.where(shrank, 0, 25))
         new, free = _face_step(problem, matrix, x), problem.penalty.free
         first, residual = jnp.where(count == 0, residual, first), jnp.where(shrank, last, residual)

@@ -1,4 +1,6 @@
-"""L-BFGS: recent steps and gradient changes correct a model of the curvature that is stale or approximate."""
+"""L-BFGS: recent steps and gradient changes correct a model of the curvature that is stale or
+approximate.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -18,7 +20,9 @@ class Secants(NamedTuple):
     inverse: Any
 
     def add(self, step: Array, change: Array, wanted: Array) -> "Secants":
-        """Replace the oldest pair; by an empty one if it is not wanted or shows no positive curvature."""
+        """Replace the oldest pair; by an empty one if it is not wanted or shows no positive
+        curvature.
+        """
         product = step @ change
         usable = wanted & (product > 0) & jnp.isfinite(1 / product)
         newest = (jnp.where(usable, value, 0) for value in (step, change, 1 / product))

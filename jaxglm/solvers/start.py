@@ -54,7 +54,9 @@ def null_model(likelihood: Likelihood, survey: Sums, width: int, intercept: bool
 
 
 def pinned(flat: Any, unpenalised: Any) -> Any:
-    """The coefficients to hold still so that a flat direction leaves the Hessian invertible: one class of a column."""
+    """The coefficients to hold still so that a flat direction leaves the Hessian invertible: one
+    class of a column.
+    """
     if flat.shape[-1] == 1:
         return unpenalised & False
     first = (abs(flat) > 1e-3) & ((abs(flat) > 1e-3).cumsum(axis=-1) == 1)
@@ -65,8 +67,8 @@ def pinned(flat: Any, unpenalised: Any) -> Any:
 def identify(coef: Any, flat: Any, unpenalised: Any, lower: Any = None, upper: Any = None) -> Any:
     """Fix (..., p, K) coefficients along the flat direction, wherever no penalty has.
 
-    With no penalty at all the first class is zero, as in R. Otherwise the classes are treated alike. Bounds may
-    stop the coefficients short of that.
+    With no penalty at all the first class is zero, as in R. Otherwise the classes are treated
+    alike. Bounds may stop the coefficients short of that.
     """
     xp = coef.__array_namespace__()
     first = pinned(flat, xp.ones(flat.shape, bool))

@@ -35,27 +35,36 @@ class Status(StrEnum):
 _STATUSES = list(Status)
 _CODES = {status: code for code, status in enumerate(Status)}
 _ADVICE = {
-    Status.MAX_ITER: "the solver ran out of iterations before it converged. Raise max_iter, or add a penalty (alpha).",
+    Status.MAX_ITER: (
+        "the solver ran out of iterations before it converged. "
+        "Raise max_iter, or add a penalty (alpha)."
+    ),
     Status.STALLED: (
-        "the solver stalled before it converged: no step lowers the objective. Look for extreme values or nearly "
+        "the solver stalled before it converged: no step lowers the objective. "
+        "Look for extreme values or nearly "
         "collinear columns, try another start, or add a penalty (alpha)."
     ),
     Status.DIVERGED: "training diverged. Lower the learning rate, or clip the gradient.",
     Status.SEPARATION: (
-        "separation: some responses are predicted perfectly, so a maximum-likelihood estimate does not exist and "
-        "coefficients run off to infinite values. Add a penalty (alpha), or drop or merge the columns concerned."
+        "separation: some responses are predicted perfectly, so a maximum-likelihood estimate "
+        "does not exist and "
+        "coefficients run off to infinite values. "
+        "Add a penalty (alpha), or drop or merge the columns concerned."
     ),
     Status.BOUNDARY: (
-        "the optimum lies on the boundary of the domain: a fitted mean, or an estimated parameter, is at the edge "
+        "the optimum lies on the boundary of the domain: "
+        "a fitted mean, or an estimated parameter, is at the edge "
         "of what the family allows. "
         "Use a link that cannot leave the domain, such as the family's default."
     ),
     Status.IMPRECISE: (
-        "float32 cannot separate columns that are so nearly collinear, so the fit did not converge. "
+        "float32 cannot separate columns that are so nearly collinear, so the fit did not "
+        "converge. "
         'Use dtype="float64", centre a variable before taking its powers, or add a penalty (alpha).'
     ),
     Status.INVALID_START: (
-        "the loss is not finite at the starting point, so the fit did not converge. Pass start= with coefficients "
+        "the loss is not finite at the starting point, so the fit did not converge. "
+        "Pass start= with coefficients "
         "whose means are all valid, or use the family's default link."
     ),
 }
