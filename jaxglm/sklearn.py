@@ -47,7 +47,7 @@ class _GLM(BaseEstimator):
 
     link: Any = None
     fit_intercept: bool = True
-    drop_first: bool = True
+    drop_first: bool | None = None
     l1_ratio: Any = 0.0
     penalty_factor: Any = None
     standardize: bool = False

@@ -18,6 +18,7 @@ from jaxglm.fitting.run import fit_points
 from jaxglm.inputs import folds
 from jaxglm.inputs.grid import expand
 from jaxglm.inputs.intake import Intake, read
+from jaxglm.inputs.options import Options
 from jaxglm.inputs.response import takes_labels
 from jaxglm.objective.layout import Data
 from jaxglm.objective.objective import HELD_OUT, TRAINING
@@ -46,14 +47,13 @@ def sweep(
 
     Args:
         grid: a dict of values to combine, or a list of dicts with one point each. Its keys are
-            `alpha`, `l1_ratio`,
-            family parameters, and an optax solver's hyperparameters and seed. `"alpha": "auto"` is
-            a path of 100.
+            `alpha`, `l1_ratio`, family parameters, and an optax solver's hyperparameters and seed.
+            `"alpha": "auto"` is a path of 100.
         cv: a number of folds, a fold label per row (−1: always in training), a column of them, or a
             splitter.
         metric: a loss by name, or a function of (y, mean). The default is the held-out mean
-            deviance, or the negative
-            log-likelihood where the points differ in their family parameters.
+            deviance, or the negative log-likelihood where the points differ in their family
+            parameters.
         refit: whether to fit each point on all the rows as well.
     """
     options = options_for(X, {"family": family, **keywords})
@@ -63,7 +63,12 @@ def sweep(
     if metric is not None and cv is None and options.validation is None:
         raise ValueError("metric scores held-out rows, so it needs cv or validation.")
     with jax.enable_x64(True):
-        intake = read(X, y, options, reserved=[cv] if isinstance(cv, str) else [])
+        intake = read(
+            X,
+            y,
+            _most_penalised(options, params, places),
+            reserved=[cv] if isinstance(cv, str) else [],
+        )
         problem = prepare(intake, options, batch=True)
         n_folds, identity = (
             (0, None) if cv is None else _add_folds(problem, intake, cv, X if is_frame(X) else y)
@@ -103,6 +108,13 @@ def sweep(
     record = record.take(slice(asked.size)) if refit else _mean_of_folds(record, n_folds)
     name = metric if isinstance(metric, str) else getattr(metric, "__name__", "loss")
     return Sweep(record, params, scores, fold_status, name, refit)
+
+
+def _most_penalised(options: Options, params: Arrays, places: np.ndarray) -> Options:
+    """Every point shares one coding of the categoricals, which follows the largest alpha."""
+    on_path = not np.isnan(places).all()
+    alpha = np.inf if on_path else np.max(params.get("alpha", options.alpha))
+    return replace(options, alpha=float(alpha))
 
 
 def _mean_of_folds(record: Record, n_folds: int) -> Record:
@@ -188,6 +200,18 @@ def _add_computed_folds(problem: Problem, intake: Intake, cv: Any) -> int:
     return count
 
 
+def _check_both_classes(scores: np.ndarray, fold: np.ndarray, status: np.ndarray) -> None:
+    """A converged fit has no AUC only where its rows have no pair to rank."""
+    undefined = np.isnan(scores) & (status == Status.CONVERGED.code)
+    if undefined.any():
+        first = fold[undefined][0]
+        rows = f"The held-out rows of fold {first}" if first >= 0 else "The validation rows"
+        raise ValueError(
+            f"{rows} have only one class, so they have no AUC. "
+            'Hold out more rows at a time, or use metric="deviance".'
+        )
+
+
 def _scores(
     problem: Problem, points: Points, results: Arrays, metric: metrics.Metric
 ) -> np.ndarray:
@@ -211,6 +235,8 @@ def _scores(
         points.size, 4 * problem.size + by_row * problem.source.n_rows * problem.classes, 64
     )
     scores = problem.in_groups(score, points.size, width)["scores"]
+    if metric == "auc":
+        _check_both_classes(scores, points.fold, results["status"])
     if metric == "deviance" and np.isnan(scores).all():
         # The family has no finite saturated term. Leaving it out shifts all of a fold's scores
         # alike.

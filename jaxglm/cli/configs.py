@@ -134,8 +134,7 @@ def resolve(config: Config, changes: list[str]) -> Config:
     for change in changes:
         config = _changed(config, change)
     _check_combination(config)
-    # drop_first has no default to spell out: it follows the penalty.
-    defaults = {key: getattr(Options, key) for key in FIT} | {"drop_first": None}
+    defaults = {key: getattr(Options, key) for key in FIT}
     complete = defaults | config
     return {key: complete[key] for key in KEYS if complete.get(key) is not None}
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxglm.fitting import screening, starts
 from jaxglm.fitting.descent import descend
+from jaxglm.fitting.folds import without_unseen_columns
 from jaxglm.fitting.loops import in_loops, in_one_loop
 from jaxglm.fitting.models import Relay
 from jaxglm.fitting.monitor import Arrays, Monitor
@@ -47,6 +48,7 @@ def solve_points(
         starts.rescue(problem, points, results, partial(_solve_alike, count=count))
     if problem.terms.lower is not None and not points.alpha.all():
         _drop_idle_bounds(problem, points, results, count)
+    results["coef"] = without_unseen_columns(problem, points, results["coef"])
     return results
 
 

@@ -4,8 +4,10 @@ import hashlib
 import json
 import threading
 import time
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import jax
@@ -16,6 +18,7 @@ from jaxglm.atomic import atomic_path
 FORMAT = 1
 QUIET_SECONDS = 2
 Arrays = dict[str, Any]
+DAMAGED = (zipfile.BadZipFile, ValueError, EOFError, OSError, RuntimeError, TokenError)
 
 
 def digest(tree: Any) -> str:
@@ -70,8 +73,14 @@ class Journal:
     def read(self, name: str) -> Arrays | None:
         if not (path := self.folder / f"{name}.npz").exists():
             return None
-        with np.load(path) as saved:
-            return dict(saved)
+        try:
+            with path.open("rb") as file, np.load(file) as saved:
+                return dict(saved)
+        except DAMAGED as error:
+            raise ValueError(
+                f"The checkpoint file '{path}' is damaged ({error}). "
+                "Delete it, and its step will be computed again."
+            ) from None
 
     def write(self, name: str, arrays: Arrays) -> None:
         with atomic_path(self.folder / f"{name}.npz") as path:

@@ -48,7 +48,8 @@ def _lasso_top(problem: Problem, point: Points) -> float:
         problem.check_finite()
     if not len(pull) or not pull.max() > 0:
         raise ValueError(
-            'alpha="auto" finds no penalised slope that would leave zero, within any bounds. '
+            'alpha="auto" finds no penalised slope that would leave zero: y or the penalised '
+            "columns are constant, or bounds hold the slopes. "
             "Give alphas."
         )
     return float(pull.max()) * (1 + np.finfo(problem.dtype).eps ** 0.5)

@@ -10,11 +10,15 @@ from jaxglm.fitting.batch import solve_points
 from jaxglm.fitting.epochs import train_points
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.parameters import estimate, unknown_parameters
-from jaxglm.fitting.problem import Points, Problem
+from jaxglm.fitting.problem import Points, Problem, put
 from jaxglm.inputs.arrays import as_numbers
 from jaxglm.linalg import quiet_lapack
 from jaxglm.objective.devices import concurrently
 from jaxglm.objective.sources import Memory
+from jaxglm.solvers.status import Status
+
+DOUBTFUL = (Status.SEPARATION.code, Status.STALLED.code)
+SETTLED = (Status.CONVERGED.code, Status.SEPARATION.code)
 
 
 def _user_start(problem: Problem, points: Points) -> np.ndarray:
@@ -36,6 +40,20 @@ def _user_start(problem: Problem, points: Points) -> np.ndarray:
     )
 
 
+def _checked_from_no_start(problem: Problem, points: Points, results: Arrays) -> Arrays:
+    """At a far start every row's curvature vanishes, which looks like separation or aliasing."""
+    doubtful = np.isin(results["status"], DOUBTFUL) | results["aliased"].any(axis=1)
+    lanes = np.flatnonzero(doubtful)
+    if not len(lanes):
+        return results
+    no_start = np.full((len(lanes), problem.size), np.nan, problem.dtype)
+    again = solve_points(problem, points.take(lanes), no_start, points.size)
+    settled = np.isin(again["status"], SETTLED)
+    results = {key: np.array(values) for key, values in results.items()}
+    put(results, lanes[settled], {key: again[key][settled] for key in again}, points.size)
+    return results
+
+
 def fit_points(
     problem: Problem, points: Points, start: np.ndarray | None = None, dispersion: bool = False
 ) -> tuple[Points, Arrays]:
@@ -50,7 +68,10 @@ def fit_points(
     def solve(some: Points, begin: np.ndarray) -> Arrays:
         if problem.options.trains:
             return train_points(problem, some, begin)
-        return solve_points(problem, some, begin, points.size)
+        results = solve_points(problem, some, begin, points.size)
+        if begin is start and problem.options.start is not None:
+            return _checked_from_no_start(problem, some, results)
+        return results
 
     factorised = problem.size // problem.classes - problem.source.shape.last_factor
     with quiet_lapack(max(factorised, min(problem.size, 100))):

@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from jaxglm.fitting.folds import forgets_its_start
 from jaxglm.fitting.models import Relay
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.plan import Plan
@@ -33,15 +34,22 @@ def in_waves(
     def solve(group: Points, begin: np.ndarray, name: str) -> Arrays:
         return solve_group(problem, group, begin, plan, relay, name) | relay.lent
 
+    borrows = {-1: True}  # whether each fold may start from fits to other rows
+
+    def lenders(lane: int) -> np.ndarray:
+        fold, known = points.fold[lane], solved & (path == path[lane])
+        if fold not in borrows and known.any():
+            coef = results["coef"][known.argmax()]
+            borrows[fold] = forgets_its_start(problem, points.take([lane]), coef)
+        return known if borrows.get(fold) else known & (points.fold == fold)
+
     if points.size > 1:
         monitor.expect(points.size, "fit")
     for index in groups(order, plan.width):
         group, begin = points.take(index), start[index]
         for k in np.flatnonzero(np.isnan(begin[:, 0])) if solved.any() else ():
-            begin[k] = _warm_start(
-                points, index[k], solved & (path == path[index[k]]), results["coef"], begin[k]
-            )
-        part = monitor.recall("fits", (group, start[index]), partial(solve, group, begin))
+            begin[k] = _warm_start(points, index[k], lenders(index[k]), results["coef"], begin[k])
+        part = monitor.recall("fits", (group, begin), partial(solve, group, begin))
         relay.lent = {key: part.pop(key) for key in list(part) if key.startswith("lent")}
         put(results, index, part, points.size)
         solved[index] = part["status"] == Status.CONVERGED.code

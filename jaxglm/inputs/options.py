@@ -55,7 +55,7 @@ class Options:
     link: Any = None
     intercept: bool = True
     offset: Any = None
-    drop_first: bool = True
+    drop_first: bool | None = None
     weights: Any = None
     freq_weights: Any = None
     clusters: Any = None
@@ -125,4 +125,10 @@ class Options:
 
     @property
     def coding(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("intercept", "drop_first", "trust", "context")}
+        coding = {
+            key: getattr(self, key) for key in ("intercept", "drop_first", "trust", "context")
+        }
+        if self.drop_first is None:
+            # A penalty would shrink the other levels toward whichever one sorts first.
+            coding["drop_first"] = "named" if self.alpha else True
+        return coding

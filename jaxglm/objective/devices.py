@@ -14,6 +14,7 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxglm.forking import refuse_if_forked
 from jaxglm.objective.blocking import CACHE_BYTES
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -69,6 +70,7 @@ class Devices:
 
         By default: where the data is, or the default device.
         """
+        refuse_if_forked()
         if devices is None:
             return cls(tuple(jax.devices())) if jax.process_count() > 1 else cls.local_for(data)
         available = jax.devices()
@@ -93,6 +95,7 @@ class Devices:
 
     @classmethod
     def local_for(cls, data: Any) -> "Devices":
+        refuse_if_forked()
         if isinstance(data, jax.Array) and not isinstance(data, jax.core.Tracer):
             return cls(tuple(sorted(data.devices(), key=lambda device: device.id)))
         default = jax.default_device.value
