@@ -186,9 +186,8 @@ class Estimates(Result):
         if method not in ("wald", "profile"):
             raise unknown("method", method, ("wald", "profile"))
         if method == "wald":
-            margin = inference.quantile(record, level)[:, None] * record.covariance(
-                kind, clusters, diagonal=True
-            )
+            errors = record.covariance(kind, clusters, diagonal=True)
+            margin = inference.quantile(record.degrees(kind, clusters), level)[:, None] * errors
             limits = record.values["coef"].reshape(len(record), -1, 1) + margin[..., None] * [-1, 1]
         elif record.resolve_kind(kind, clusters) != "model":
             raise ValueError(
@@ -211,7 +210,7 @@ class Estimates(Result):
         or R·coef = value.
 
         The result has `statistic`, `df` and `p_value`: a chi-squared test, or F where the
-        dispersion is estimated.
+        dispersion is estimated or there are clusters.
         """
         return self._tabulate(inference.wald_test(self._record, hypothesis, value, kind, clusters))
 
@@ -269,7 +268,8 @@ def anova(small: Estimates, large: Estimates, test: str | None = None) -> Any:
     drop in `deviance`.
 
     The test is the likelihood ratio, or F where the dispersion is estimated; `test="LRT"` or `"F"`
-    chooses.
+    chooses. With clusters it is a cluster-robust F test. Fits that differ in their rows, weights or
+    response, or that are not nested, are refused.
     """
     if not isinstance(small, Estimates) or not isinstance(large, Estimates):
         raise TypeError("anova compares two results of fit or fit_many.")

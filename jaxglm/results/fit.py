@@ -130,7 +130,8 @@ class Fit(Estimates):
     ) -> np.ndarray:
         """Confidence limits for each row's mean, as (rows, 2)."""
         record = self._record
-        root, quantile = record.covariance(kind, clusters), inference.quantile(record, level)[0]
+        root = record.covariance(kind, clusters)
+        quantile = inference.quantile(record.degrees(kind, clusters), level)[0]
         with jax.enable_x64(True):
             rows = (
                 prediction.NewRows(record, x, {"offset": offset}, unseen)

@@ -8,6 +8,8 @@ from typing import Any
 import numpy as np
 
 from jaxglm.errors import listing, unknown
+from jaxglm.fitting.plan import LARGEST_MATRIX
+from jaxglm.results import nesting
 from jaxglm.results.record import Record
 
 
@@ -17,22 +19,12 @@ def check_level(level: float) -> float:
     return level
 
 
-def _degrees(record: Record) -> np.ndarray:
-    """Of Student's t, which stands in for the normal distribution where the dispersion is
-    estimated.
-    """
-    return record.df_resid if record.estimates_dispersion else np.full(len(record), np.inf)
-
-
-def quantile(record: Record, level: float) -> np.ndarray:
+def quantile(degrees: np.ndarray | None, level: float) -> np.ndarray:
+    """Of Student's t for each fit, or without `degrees` of the normal distribution for them all."""
     from scipy import special
 
     upper = (1 + check_level(level)) / 2
-    return (
-        special.stdtrit(_degrees(record), upper)
-        if record.estimates_dispersion
-        else np.full(len(record), special.ndtri(upper))
-    )
+    return special.ndtri([upper]) if degrees is None else special.stdtrit(degrees, upper)
 
 
 def coefficient_labels(record: Record) -> list[Any]:
@@ -64,12 +56,11 @@ def columns(
         with np.errstate(divide="ignore", invalid="ignore"):
             statistic = coef / errors
         tail = -np.abs(statistic)
+        degrees = record.degrees(kind, clusters)
         p_value = 2 * (
-            special.stdtr(_degrees(record)[:, None], tail)
-            if record.estimates_dispersion
-            else special.ndtr(tail)
+            special.ndtr(tail) if degrees is None else special.stdtr(degrees[:, None], tail)
         )
-        margin = quantile(record, level)[:, None] * errors
+        margin = quantile(degrees, level)[:, None] * errors
         table |= {
             "std_error": errors,
             "statistic": statistic,
@@ -158,13 +149,80 @@ def wald_test(
     kept = values > 1e-7 * values[:, :1]
     along = np.einsum("lij,lj->li", axes, gap * scale) / np.where(kept, values, np.inf)
     statistic = np.where(record.textbook & kept.any(axis=1), (along**2).sum(axis=1), np.nan)
-    return _test(
-        statistic, kept.sum(axis=1), record.df_resid if record.estimates_dispersion else None
-    )
+    degrees = record.degrees(kind, clusters)
+    if record.resolve_kind(kind, clusters) == "cluster" and record.n_clusters(clusters) is not None:
+        assert degrees is not None
+        # The covariance has rank G − 1 at most, so its own rank cannot count the constraints.
+        estimable = matrix * ~np.isnan(coef)[:, None]
+        lengths = np.linalg.norm(estimable, axis=2, keepdims=True)
+        asked = np.linalg.matrix_rank(estimable / np.where(lengths > 0, lengths, 1))
+        statistic = np.where(_enough_clusters(asked, degrees), statistic, np.nan)
+    return _test(statistic, kept.sum(axis=1), degrees)
+
+
+def _enough_clusters(constraints: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+    """Which fits of a batch can be tested. It is an error if none can."""
+    if (constraints > degrees).all():
+        raise ValueError(
+            f"{degrees[0] + 1:.0f} clusters can test at most {degrees[0]:.0f} constraints at once, "
+            f"not {constraints[0]}. Test fewer, or use finer clusters."
+        )
+    return constraints <= degrees
+
+
+def _check_by_name(small: Record, large: Record) -> None:
+    """Without the rows, nesting is judged by names, and the data by the null deviance."""
+    if lacking := sorted(set(small.schema.names) - set(large.schema.names)):
+        raise ValueError(
+            f"The models are not nested by name: the larger lacks {listing(lacking)}. Columns "
+            "are compared by value only for fits that have their rows and at most "
+            f"{LARGEST_MATRIX:,} coefficients."
+        )
+    if small.schema.intercept != large.schema.intercept:
+        return
+    if all(r.training or "null_deviance" in r.values for r in (small, large)) and not np.allclose(
+        small.null_deviance, large.null_deviance, rtol=1e-5, equal_nan=True
+    ):
+        raise ValueError(
+            "The fits have different responses, weights, offsets or rows: "
+            "their null deviances differ."
+        )
+
+
+def _check_nested(small: Record, large: Record, clustered: bool) -> np.ndarray | None:
+    """Refuse fits that are not nested. If `clustered`, return Wald's statistic between them."""
+    if small.training and large.training and large.training.problem.size <= LARGEST_MATRIX:
+        valid = small.converged & large.converged
+        statistic = nesting.check(small.training, large.training, valid, clustered)
+        return statistic if clustered else None
+    _check_by_name(small, large)
+    if not clustered:
+        return None
+    if np.isnan(large.values["coef"]).any():
+        large.rows("A cluster test of fits with aliased columns")
+    added = [name for name in large.schema.names if name not in small.schema.names]
+    found = wald_test(large, added, 0.0, "cluster", None)
+    return found["statistic"] * (found["df"] if "df_resid" in found else 1)
+
+
+def _is_clustered(small: Record, large: Record, test: str | None) -> bool:
+    if "clusters" not in large.schema.given:
+        if "clusters" in small.schema.given:
+            raise ValueError("Only the smaller fit has clusters. Give them to the larger one too.")
+        return False
+    if test is not None and test.lower() != "f":
+        raise ValueError(
+            f"test={test!r} takes the rows to be independent, but the fits have clusters. "
+            "Leave test out for the cluster-robust F test."
+        )
+    return True
 
 
 def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndarray]:
-    """The likelihood-ratio test of nested models, or F where the dispersion is estimated."""
+    """The likelihood-ratio test of nested models, or F where the dispersion is estimated.
+
+    With clusters it is Wald's F test, on the larger fit's cluster covariance.
+    """
     if small.values["rank"].mean() > large.values["rank"].mean():
         small, large = large, small
     if len(small) not in (1, len(large)):
@@ -205,15 +263,27 @@ def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndar
         large.values["rank"] - small.values["rank"],
         small.values["deviance"] - large.values["deviance"],
     )
+    clustered = _is_clustered(small, large, test)
+    wald = _check_nested(small, large, clustered)
+    valid = small.converged & large.converged
+    if not df.any():
+        raise ValueError("The models are not nested: the larger must add columns to the smaller.")
+    if wald is not None:
+        degrees = large.degrees("cluster", None)
+        if degrees is not None:
+            valid &= _enough_clusters(df, degrees)
+        if len(large) == 1 and np.isnan(wald[0]):
+            raise ValueError(
+                "The added columns cannot be tested with these clusters: their cluster "
+                "covariance is singular, as it is for an effect of each cluster."
+            )
+        return _test(np.where(valid, wald, np.nan), df, degrees) | {"deviance": drop}
+    if large.estimates_dispersion or (test or "").lower() == "f":
+        large.require_observations()
     # Deviances at different θ cannot be compared; likelihoods can.
     statistic = 2 * (large.loglik - small.loglik) if large.estimated else drop / large.dispersion
-    valid = small.converged & large.converged
-    if not df.any() or (statistic[valid] < -1e-3).any():
-        extra = listing(set(small.schema.names) - set(large.schema.names))
-        raise ValueError(
-            "The models are not nested: "
-            f"the larger must add columns to the smaller{extra and ', and lacks '}{extra}."
-        )
+    if (statistic[valid] < -1e-3).any():
+        raise ValueError("The models are not nested: the larger fits worse than the smaller.")
     f_test = (
         large.estimates_dispersion and not large.estimated if test is None else test.lower() == "f"
     )

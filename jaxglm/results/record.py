@@ -6,8 +6,8 @@ from typing import Any, Self
 
 import numpy as np
 
-from jaxglm.errors import unknown
-from jaxglm.families import Likelihood
+from jaxglm.errors import unknown, warn
+from jaxglm.families import Likelihood, Tweedie
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.problem import Points, Problem
 from jaxglm.inputs.schema import Schema, Table, check_clusters, resolve
@@ -190,7 +190,10 @@ class Record:
     def loglik(self) -> np.ndarray:
         def compute(rows: Training) -> np.ndarray:
             parts, dispersion = self.likelihood.family.parts, None
-            if self.estimates_dispersion and not parts.pearson_in_likelihood:
+            if isinstance(self.likelihood.family, Tweedie):
+                # Neither Pearson's estimate nor the mean deviance is near the maximum.
+                dispersion = rows.best_dispersion(self.values["deviance"], self.values["n_obs"])
+            elif self.estimates_dispersion and not parts.pearson_in_likelihood:
                 dispersion = self.values["deviance"] / (
                     self.values["n_obs"] if parts.weights_scale_dispersion else rows.weight
                 )
@@ -240,6 +243,25 @@ class Record:
         check_clusters(codes, rows.kept)
         return rows.with_clusters(codes)
 
+    def n_clusters(self, clusters: Any = None) -> np.ndarray | None:
+        """G for each fit. `None` for a model from a file that is too old to hold it."""
+        if clusters is not None:
+            return self.clustered(clusters).count_clusters()
+        if self.training is None:
+            return self.values.get("n_clusters")
+        return self._once("n_clusters", "The number of clusters", Training.count_clusters)
+
+    def degrees(self, kind: str | None, clusters: Any) -> np.ndarray | None:
+        """Of the t and F distributions that go with a kind of error; `None` for z and χ²."""
+        if self.resolve_kind(kind, clusters) == "cluster":
+            if (count := self.n_clusters(clusters)) is not None:
+                return count - 1.0
+            warn(
+                "This model was saved without its number of clusters, so its p-values and "
+                "intervals are too small if there are few. Fit it again."
+            )
+        return self.df_resid if self.estimates_dispersion else None
+
     def covariance(self, kind: str | None, clusters: Any, diagonal: bool = False) -> np.ndarray:
         """R with RᵀR each fit's covariance, or with `diagonal` the standard errors.
 
@@ -247,6 +269,8 @@ class Record:
         """
         kind = self.resolve_kind(kind, clusters)
         self._require_textbook()
+        if kind == "HC1" or (kind == "model" and self.estimates_dispersion):
+            self.require_observations()
         if diagonal and (len(self) == 1 or (f"root.{kind}" in self.values and clusters is None)):
             return np.where(
                 self._aliased, np.nan, np.linalg.norm(self.covariance(kind, clusters), axis=1)
@@ -271,6 +295,8 @@ class Record:
 
         if clusters is not None:
             return compute(self.clustered(clusters))
+        if kind == "cluster":
+            self.n_clusters()  # so that it is saved with the covariance
         return self._once(
             f"{'errors' if diagonal else 'root'}.{kind}", f"The {kind} covariance", compute
         )
@@ -278,6 +304,16 @@ class Record:
     @property
     def _aliased(self) -> np.ndarray:
         return np.isnan(self.values["coef"]).reshape(len(self), -1)
+
+    def require_observations(self) -> None:
+        """Refuse frequencies that count too few observations, as shares that add up to 1 do."""
+        n_obs, rank = self.values["n_obs"], self.values["rank"]
+        if "freq_weights" in self.schema.given and (n_obs <= rank * (1 + 1e-6)).all():
+            raise ValueError(
+                f"freq_weights add up to {n_obs[0]:.6g} observations, which leaves no degrees of "
+                f"freedom after {rank[0]} coefficients. Frequencies count repeated rows: "
+                "pass shares or precisions as weights instead."
+            )
 
     def _require_textbook(self) -> None:
         if self.values["shrunk"].all():

@@ -44,7 +44,7 @@ def _p_value(p: float) -> str:
     )
 
 
-def _coefficients(record: Record, table: dict[str, np.ndarray]) -> list[str]:
+def _coefficients(record: Record, table: dict[str, np.ndarray], letter: str) -> list[str]:
     labels = [
         label if isinstance(label, str) else f"{label[1]}: {label[0]}"
         for label in inference.coefficient_labels(record)
@@ -58,7 +58,6 @@ def _coefficients(record: Record, table: dict[str, np.ndarray]) -> list[str]:
     columns = [["", *(labels[k] for k in order)], ["Estimate", *_column(table["coef"])]]
     stars = [""] * (len(order) + 1)
     if "std_error" in table:
-        letter = "t" if record.estimates_dispersion else "z"
         columns.append(["Std. error", *_column(table["std_error"])])
         columns.append(
             [
@@ -126,10 +125,15 @@ def summarise(record: Record, kind: str | None, clusters: Any) -> Summary:
         inference.columns(record, kind, clusters, 0.95, False),
     )
     lines = [f"Formula: {record.schema.formula}"] if record.schema.formula else []
-    lines += [
-        f"Family: {family.name}, {record.likelihood.link_name} link{described}",
-        f"Observations: {values['n_obs'][0]:,}",
-    ]
+    lines.append(f"Family: {family.name}, {record.likelihood.link_name} link{described}")
+    if (classes := record.schema.classes) is not None and not record.likelihood.shape:
+        other, event = classes.tolist()
+        lines.append(f"Event: {event!r}, against {other!r}")
+    lines.append(f"Observations: {values['n_obs'][0]:,}")
+    count = record.n_clusters(clusters) if kind == "cluster" else None
+    if count is not None:
+        tests = f" (t on {count[0] - 1:,} degrees of freedom)" if "std_error" in table else ""
+        lines.append(f"Clusters: {count[0]:,}{tests}")
     if values["alpha"][0]:
         lines.append(
             f"Penalty: alpha = {values['alpha'][0]:g}, l1_ratio = {values['l1_ratio'][0]:g}"
@@ -139,7 +143,8 @@ def summarise(record: Record, kind: str | None, clusters: Any) -> Summary:
         f"{kind} standard errors"
     ] * (kind != "model" and "std_error" in table)
     lines += ["", f"Coefficients{' (' + '; '.join(notes) + ')' if notes else ''}:"]
-    lines += _coefficients(record, {key: column[0] for key, column in table.items()})
+    letter = "t" if record.estimates_dispersion or count is not None else "z"
+    lines += _coefficients(record, {key: column[0] for key, column in table.items()}, letter)
     if not record.textbook[0]:
         lines.append(
             "No standard errors: the fit "

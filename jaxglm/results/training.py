@@ -12,16 +12,19 @@ from jaxglm.compiling import program
 from jaxglm.design.basis import Basis
 from jaxglm.fitting.batch import solve_points
 from jaxglm.fitting.monitor import Arrays
+from jaxglm.fitting.parameters import estimate
 from jaxglm.fitting.plan import LARGEST_MATRIX
 from jaxglm.fitting.problem import Members, Points, Problem, Task
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.penalties import PenaltyTerms
 from jaxglm.objective import statistics
 from jaxglm.objective.lanes import over_lanes
+from jaxglm.objective.objective import Batch, Objective
 from jaxglm.objective.sources import Memory
 from jaxglm.penalty import Penalty
 from jaxglm.solvers.curvature import Factor, factorize
 from jaxglm.solvers.start import pinned
+from jaxglm.solvers.status import Status
 
 WELL_CONDITIONED = {
     "float64": 2e-6,
@@ -57,6 +60,14 @@ def _effective(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
         return ((root @ gram) * root).sum()
 
     return over_lanes(one, len(coef), gram, penalty, coef, held)
+
+
+def _cluster_weights(objective: Objective, count: int) -> jax.Array:
+    def add(sums: jax.Array, batch: Batch) -> jax.Array:
+        return sums.at[batch.columns["clusters"]].add(batch.weights, mode="drop")
+
+    zeros = jax.numpy.zeros(count, objective.rows.dtype)
+    return objective.fold(add, zeros, objective.block_rows())
 
 
 @dataclass(frozen=True)
@@ -106,6 +117,15 @@ class Training:
 
         dispersion = np.ones(self.points.size) if dispersion is None else dispersion
         return self.by_group(total, 4 * self.problem.size, dispersion.astype(self.problem.dtype))
+
+    def best_dispersion(self, deviance: np.ndarray, n_obs: np.ndarray) -> np.ndarray:
+        """The dispersion that maximises the likelihood at these coefficients and parameters."""
+        status = np.full(self.points.size, Status.CONVERGED.code)
+        fitted = {"coef": self.coef, "loss": deviance / 2, "status": status}
+        problem = replace(self.problem, n_obs=n_obs)
+        with jax.enable_x64(True):
+            problem.source.check_unchanged()
+            return estimate(problem, self.points, lambda *_: fitted, self.coef)[1]["dispersion"]
 
     def rows(self, kind: str) -> np.ndarray:
         """A value of `statistics.row_values` for each fit and training row."""
@@ -209,7 +229,7 @@ class Training:
         if kind != "model":
             root = np.asarray(root)
             if kind == "cluster":
-                meat = self._cluster_meat(root, self.problem.n_clusters)
+                meat = self.cluster_meat(root)
             else:
                 power = {"HC2": 1, "HC3": 2}.get(kind, 0)
                 meat = (
@@ -231,8 +251,19 @@ class Training:
             else _in_user_units.function(np.asarray(root), *how)
         )
 
-    def _cluster_meat(self, root: np.ndarray, n_clusters: int) -> np.ndarray:
+    def count_clusters(self) -> np.ndarray:
+        """G: how many clusters have any weight in each fit."""
+        count = 1 << self.problem.n_clusters.bit_length()
+
+        def seen(some: Training) -> Arrays:
+            weights = np.asarray(some.task.total(_cluster_weights, count=count))
+            return {"seen": (weights > 0).sum(axis=1)}
+
+        return self.by_group(seen, count)["seen"]
+
+    def cluster_meat(self, root: np.ndarray) -> np.ndarray:
         """Whitened, and with the factor G/(G − 1)."""
+        n_clusters = self.problem.n_clusters
         count = min(1 << n_clusters.bit_length(), max(CLUSTER_NUMBERS // self.coef.size, 1))
         meat, seen = np.zeros(root.shape), np.zeros(len(root))
         for first in range(0, n_clusters, count):
