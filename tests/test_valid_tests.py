@@ -1,5 +1,6 @@
 """Tests that must hold their level or be refused: nesting, clusters and estimated parameters."""
 
+import jax
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,6 +8,7 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from numpy.testing import assert_allclose
 from scipy import optimize, special, stats
+from statsmodels.tools.numdiff import approx_fprime, approx_hess
 
 import jaxglm as jg
 
@@ -176,3 +178,43 @@ def test_the_tweedie_likelihood_is_at_its_best_dispersion(power):
         return -np.where(y > 0, special.logsumexp(terms, axis=0), -rate).sum()
 
     assert_allclose(fit.loglik, -optimize.minimize_scalar(loss, bounds=(0.5, 5)).fun, rtol=1e-9)
+
+
+def test_errors_allow_for_a_parameter_that_trades_off_against_the_coefficients():
+    """A gamma family with η = −rate, whose shape is estimated."""
+    family = jg.Family(
+        lambda eta, shape: -shape * jax.numpy.log(-eta),
+        params={"shape": None},
+        start=-1.0,
+        log_base=lambda y, shape: (shape - 1) * jax.numpy.log(y) - jax.scipy.special.gammaln(shape),
+    )
+    y = np.random.default_rng(3).gamma(3, 1 / (1 + FRAME.w))
+    fit = jg.fit(FRAME[["w"]], y, family)
+    point = np.r_[fit.coef, fit.family.params["shape"]]
+
+    def densities(v):
+        return stats.gamma(v[2], scale=-1 / (v[0] + v[1] * FRAME.w.to_numpy())).logpdf(y)
+
+    bread = np.linalg.inv(-approx_hess(point, lambda v: densities(v).sum()))
+    influence = approx_fprime(point, densities, centered=True) @ bread[:, :2]
+    sums = pd.DataFrame(influence).groupby(FRAME.site).sum().to_numpy()
+    assert_allclose(fit.cov(), bread[:2, :2], rtol=1e-4)
+    assert_allclose(fit.cov("HC0"), influence.T @ influence, rtol=1e-4)
+    assert_allclose(fit.cov(clusters=FRAME.site), sums.T @ sums * G / (G - 1), rtol=1e-4)
+    for ask in lambda: fit.cov("HC3"), lambda: fit.conf_int(method="profile"):
+        with pytest.raises(ValueError, match="estimate of shape"):
+            ask()
+
+
+def test_a_changed_byte_in_a_saved_model_is_harmless_or_names_the_file(tmp_path):
+    fit, path = poisson("y ~ x"), tmp_path / "model.npz"
+    fit.save(path)
+    whole = path.read_bytes()
+    for at in range(0, len(whole), 13):
+        path.write_bytes(whole[:at] + bytes([whole[at] ^ 0x41]) + whole[at + 1 :])
+        try:
+            loaded = jg.load(path)
+        except ValueError as error:
+            assert "model.npz" in str(error)
+        else:
+            assert_allclose(loaded.coef, fit.coef)

@@ -193,6 +193,11 @@ class Estimates(Result):
             raise ValueError(
                 'A profile interval rests on the model\'s likelihood, so it needs kind="model".'
             )
+        elif record.training and record.training.coupled:
+            raise ValueError(
+                f"A profile interval would treat the estimate of {record.estimated[0]} as known, "
+                'and so be too narrow. Use method="wald", or bootstrap().'
+            )
         else:
             limits = np.full((len(record), record.values["coef"][0].size, 2), np.nan)
             for k in np.flatnonzero(record.textbook | (len(record) == 1)):

@@ -144,7 +144,7 @@ def _compare(small: Training, large: Training, valid: np.ndarray, clustered: boo
         fits.task.each(statistics.row_values, fits.coef, kind="link") for fits in (small, large)
     ]
     gap = _regress(large, root, (links[1] - links[0]).reshape(shift.shape))[0][..., 0]
-    meat = large.cluster_meat(root).astype(problem.dtype)
+    meat = large.whitened_covariance("cluster", root).astype(problem.dtype)
     df = (~large.held).sum(axis=1) - (~small.held).sum(axis=1)
     found = [
         _cluster_statistic(spanned[k][:, ~small.held[k]], gap[k], meat[k], df[k])

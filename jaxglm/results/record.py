@@ -79,6 +79,8 @@ class Record:
         training = Training(
             problem, points, theta, held, results["flat"], results["weight"], frame, kept, n_given
         )
+        if likelihood.link is None:
+            training = replace(training, coupled=tuple(estimated))
         deviance, objective = 2.0 * results["loss"].astype(float), results["value"].astype(float)
         if not likelihood.loss_is_deviance:
             exact = training.measures("deviance")["deviance"]
@@ -193,6 +195,9 @@ class Record:
             if isinstance(self.likelihood.family, Tweedie):
                 # Neither Pearson's estimate nor the mean deviance is near the maximum.
                 dispersion = rows.best_dispersion(self.values["deviance"], self.values["n_obs"])
+                # At power 1 the response lies on multiples of φ, so there is no smooth maximum.
+                power = {**self.likelihood.family.params, **self.params}["power"]
+                dispersion = np.where(power == 1, self.dispersion, dispersion)
             elif self.estimates_dispersion and not parts.pearson_in_likelihood:
                 dispersion = self.values["deviance"] / (
                     self.values["n_obs"] if parts.weights_scale_dispersion else rows.weight

@@ -77,12 +77,16 @@ def _open(path: Any) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
     with open(os.path.expanduser(path), "rb") as file:
         try:
             with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:
+                # NumPy trusts an array's header before the checksum is reached, if it ever is.
+                if archive.zip and (entry := archive.zip.testzip()):
+                    raise ValueError(f"{entry} fails its checksum")
                 arrays = dict(archive)
             header = json.loads(arrays.pop("header").tobytes())
             newer = header["jaxglm_format"] > FORMAT
         except (
             zipfile.BadZipFile,
             zlib.error,
+            RuntimeError,  # a changed flag makes an entry look encrypted, or oddly compressed
             EOFError,
             OSError,
             ValueError,
@@ -143,7 +147,8 @@ def read(
             _likelihood(header, arrays, family, link),
             Schema.from_json(header["schema"], trust, context),
         )
-        codes = np.array([Status(name).code for name in header["statuses"]], np.int32)
+        known = {status.value: status.code for status in Status}
+        codes = np.array([known[name] for name in header["statuses"]], np.int32)
         arrays |= {
             key: codes[arrays[key]] for key in ("fits.status", "fold_status") if key in arrays
         }

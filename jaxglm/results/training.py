@@ -22,6 +22,7 @@ from jaxglm.objective.lanes import over_lanes
 from jaxglm.objective.objective import Batch, Objective
 from jaxglm.objective.sources import Memory
 from jaxglm.penalty import Penalty
+from jaxglm.results import joint
 from jaxglm.solvers.curvature import Factor, factorize
 from jaxglm.solvers.start import pinned
 from jaxglm.solvers.status import Status
@@ -62,6 +63,12 @@ def _effective(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
     return over_lanes(one, len(coef), gram, penalty, coef, held)
 
 
+def _cluster_factor(seen: np.ndarray) -> np.ndarray:
+    if (seen < 2).any():
+        raise ValueError("Cluster errors need at least two clusters, but all the rows are in one.")
+    return (seen / (seen - 1))[:, None, None]
+
+
 def _cluster_weights(objective: Objective, count: int) -> jax.Array:
     def add(sums: jax.Array, batch: Batch) -> jax.Array:
         return sums.at[batch.columns["clusters"]].add(batch.weights, mode="drop")
@@ -86,6 +93,9 @@ class Training:
     frame: Any = None  # a formula's frame, in which clusters may be named later
     kept: np.ndarray | None = None
     n_given: int | None = None
+    coupled: tuple[
+        str, ...
+    ] = ()  # estimated parameters that are not orthogonal to the coefficients
 
     def take(self, index: Any) -> Self:
         arrays = {
@@ -226,21 +236,12 @@ class Training:
         Any dispersion or small-sample factor is still to be applied.
         """
         root = self.inverse_root()
-        if kind != "model":
+        if kind != "model" or self.coupled:
             root = np.asarray(root)
-            if kind == "cluster":
-                meat = self.cluster_meat(root)
-            else:
-                power = {"HC2": 1, "HC3": 2}.get(kind, 0)
-                meat = (
-                    root
-                    @ np.asarray(
-                        self.task.total(statistics.meat, self.coef, root, power=power)["gram"]
-                    )
-                    @ root.mT
-                )
-            values, axes = np.linalg.eigh(np.nan_to_num(meat))
+            white = self.whitened_covariance(kind, root)
+            values, axes = np.linalg.eigh(np.nan_to_num(white))
             root = np.sqrt(np.maximum(values, 0))[..., None] * (axes.mT @ root)
+            root[np.isnan(white).any(axis=(1, 2))] = np.nan
         how = self.problem.basis(self.points), self.problem.classes, diagonal
         # The roots of a large batch stay on their device, since only a sliver of them may be
         # wanted.
@@ -250,6 +251,27 @@ class Training:
             if stays
             else _in_user_units.function(np.asarray(root), *how)
         )
+
+    def whitened_covariance(self, kind: str, root: np.ndarray) -> np.ndarray:
+        """In the coordinates that `inverse_root` gives."""
+        if self.coupled:
+            return self._joint_covariance(kind, root)
+        if kind == "cluster":
+            return self._cluster_meat(root)
+        power = {"HC2": 1, "HC3": 2}.get(kind, 0)
+        meat = self.task.total(statistics.meat, self.coef, root, power=power)["gram"]
+        return root @ np.asarray(meat) @ root.mT
+
+    def _joint_covariance(self, kind: str, root: np.ndarray) -> np.ndarray:
+        if (fixed := self.problem.likelihood.family.parts.dispersion) is None:
+            sums = self.measures("deviance")
+            dispersion = self.best_dispersion(sums["deviance"], sums["count"])
+        else:
+            dispersion = np.full(len(root), fixed)
+        found = joint.covariance(
+            self.task, self.coef, root, self.coupled, dispersion, kind, self.problem.n_clusters
+        )
+        return found * _cluster_factor(self.count_clusters()) if kind == "cluster" else found
 
     def count_clusters(self) -> np.ndarray:
         """G: how many clusters have any weight in each fit."""
@@ -261,7 +283,7 @@ class Training:
 
         return self.by_group(seen, count)["seen"]
 
-    def cluster_meat(self, root: np.ndarray) -> np.ndarray:
+    def _cluster_meat(self, root: np.ndarray) -> np.ndarray:
         """Whitened, and with the factor G/(G − 1)."""
         n_clusters = self.problem.n_clusters
         count = min(1 << n_clusters.bit_length(), max(CLUSTER_NUMBERS // self.coef.size, 1))
@@ -275,11 +297,7 @@ class Training:
                 meat + white.mT @ white,
                 seen + (np.asarray(sums["weight"]) > 0).sum(axis=1),
             )
-        if (seen < 2).any():
-            raise ValueError(
-                "Cluster errors need at least two clusters, but all the rows are in one."
-            )
-        return meat * (seen / (seen - 1))[:, None, None]
+        return meat * _cluster_factor(seen)
 
     def with_clusters(self, codes: np.ndarray) -> Self:
         source = self.problem.source
