@@ -114,3 +114,24 @@ def test_a_worker_is_refused_only_if_forked_after_jax_started():
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stdout.split() == ["2"]
     assert "spawn" in done.stderr.splitlines()[-1]
+
+
+@pytest.mark.parametrize("keyword", ["weights", "freq_weights"])
+def test_a_class_without_weight_is_no_class(frame, keyword):
+    labels = np.random.default_rng(3).choice(list("pqrs"), 200)
+    counts = labels != "p"
+    fit = jg.fit(frame[["x"]], labels, "multinomial", **{keyword: 1 * counts})
+    want = sm.MNLogit(labels[counts], sm.add_constant(frame.x[counts].to_numpy())).fit(disp=0)
+    assert list(fit.classes) == ["q", "r", "s"]
+    assert_allclose(fit.coef[:, 1:], want.params, atol=1e-7)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::jaxglm.ConvergenceWarning")
+@pytest.mark.parametrize("side", [0, 1, None])
+def test_a_class_missing_from_one_side_of_a_flag_is_separation_among_many(side):
+    rng = np.random.default_rng(4)
+    X, y = rng.normal(size=(20_000, 60)), rng.integers(50, size=20_000)
+    X[:, 0] = rng.random(len(X)) < 0.3
+    y[(X[:, 0] == side) & (y == 0)] = 1
+    assert jg.fit(X, y, "multinomial").status == ("converged" if side is None else "separation")

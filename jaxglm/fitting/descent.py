@@ -48,11 +48,12 @@ def _unbounded(
     before, after = (
         np.asarray(model.spread).reshape(state.coef.shape) for model in (initial, last)
     )
-    running_off = (
-        penalty.unpenalised & (after < 1e-4 * before) & (np.abs(state.gradient) > 0.1 * after)
-    )
+    # The curvatures are those of centred columns, so the slopes must be too.
+    slope = np.asarray(state.gradient).reshape(np.shape(last.center))
+    slope = (slope - np.asarray(last.center) * slope[:, :1]).reshape(state.coef.shape)
+    running_off = penalty.unpenalised & (after < 1e-4 * before) & (np.abs(slope) > 0.1 * after)
     found = running_off.any(axis=1)
-    step = np.where(found[:, None], running_off * -np.sign(state.gradient), state.step)
+    step = np.where(found[:, None], running_off * -np.sign(slope), state.step)
     return state._replace(
         step=step, status=np.where(found, np.int32(Status.SEPARATION.code), state.status)
     )
@@ -242,6 +243,10 @@ class Descent:
                 if not (again := ~np.isin(state.status, settled)).any():
                     break
                 state = self._restart(state, again, state.status == Status.SEPARATION.code)
+        if stage.model == "shared" and self.penalty.unpenalised[:, self.modeller.classes :].any():
+            # A shared Gram matrix cannot see that one fit's or one class's curvature has vanished.
+            initial, last = map(self.modeller.diagonal, (self.null.coef, state.coef))
+            state = _unbounded(state, initial, last, self.penalty)
         return newton.outcome(state, self.null)
 
 

@@ -162,6 +162,13 @@ class Modeller:
         held = pinned(self.null.flat, self.penalty.unpenalised)
         return self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
 
+    def diagonal(self, coef: np.ndarray) -> DiagonalModel:
+        """The Hessian's diagonal over all the rows."""
+        source, yes = self.task.source, self._each(True)
+        sums = source.total(passes.sums, self.task.lanes, coef, yes, curvature="diagonal")
+        intercept = self._each(source.layout.intercept)
+        return self._mapped(DiagonalModel.build, sums, self.penalty, intercept)
+
     def still_holds(self, stage: Stage, made_at: Any, coef: Any) -> bool:
         """Whether the Hessian of the stage's rows is everywhere at least a quarter of one made
         earlier.

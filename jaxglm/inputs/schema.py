@@ -18,12 +18,14 @@ from jaxglm.tables.frames import (
     Encoded,
     FrameEncoder,
     Gather,
+    Labels,
     as_classes,
     as_levels,
     check_row_order,
     column,
     is_frame,
     labels,
+    recode,
     take_rows,
 )
 
@@ -306,9 +308,30 @@ def learn(
         raise ValueError("X has no rows, so there is nothing to fit.")
     if labelled:
         y, classes = find_classes(y, family, "weights" in per_row, gather)
+        if classes is not None and len(classes) > 2:
+            y, classes = _classes_with_weight(y, classes, given, gather)
         schema = schema.with_classes(classes, family)
     data = schema.checked(given.matrix, y, given.values, given.kept, family, given.kept)
     return schema, Table(data, given.kept, given.n_given)
+
+
+def _classes_with_weight(
+    y: Labels, classes: np.ndarray, given: _Unchecked, gather: Gather
+) -> tuple[Labels, np.ndarray]:
+    """Leave out a class whose rows all have zero weight. Those rows take the first label."""
+    weights = [given.values[key] for key in ("weights", "freq_weights") if key in given.values]
+    if not weights:
+        return y, classes
+    arrays.check_length(len(y.codes), "y", given.matrix.n_rows)
+    counts = np.all(np.array(weights) != 0, axis=0)
+    counts = counts if given.kept is None else counts[given.kept]
+    codes = recode(y, as_levels(classes), "y", None)
+    present = np.bincount(codes[counts], minlength=len(classes)) > 0
+    present = np.any(gather(present.tolist()), axis=0)
+    if present.all() or not present.any():
+        return y, classes
+    classes = classes[present]
+    return Labels(np.where(present, present.cumsum() - 1, 0)[codes], classes), classes
 
 
 def _learn_columns(
