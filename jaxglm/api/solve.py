@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 from jaxglm.design.basis import TYPICAL_ROWS, Basis, deviations
 from jaxglm.design.design import Dense, Design
 from jaxglm.families import Likelihood, Multinomial, as_family, as_likelihood
+from jaxglm.fitting import starts
 from jaxglm.inputs.penalties import PenaltyTerms, penalty_terms
 from jaxglm.objective import passes
 from jaxglm.objective.blocking import CACHE_BYTES
@@ -109,7 +110,7 @@ def solve(
         raise ValueError(
             f"solve does not estimate {missing[0]}: give the family a value for it, or use fit."
         )
-    if family.name == "multinomial" and family.parts.statistic is None:
+    if family.kind == "multinomial" and family.parts.statistic is None:
         if isinstance(y, jax.core.Tracer):
             raise ValueError(
                 "The number of classes cannot be read from a traced y. "
@@ -152,31 +153,31 @@ def solve(
     groups = None if terms.groups is None else tuple(terms.groups.tolist())
     lasso = isinstance(l1_ratio, jax.core.Tracer) or bool(np.asarray(l1_ratio))
     tol = (1e-8 if dtype == jnp.float64 else 1e-5) if tol is None else tol
+    from_responses = start is None and starts.has_two_sides(likelihood)
     start = jnp.full(size, jnp.nan, dtype) if start is None else jnp.asarray(start, dtype).ravel()
     numbers = [jnp.asarray(value, dtype) for value in (alpha, l1_ratio, tol, max_iter)]
-    return _solve(
-        X.astype(dtype),
-        columns,
-        likelihood,
-        terms._replace(groups=None),
-        start,
-        *numbers,
-        groups,
-        intercept,
-        lasso,
-        standardize,
-    )
+    data, terms = (X.astype(dtype), columns), terms._replace(groups=None)
+    static = groups, intercept, lasso, standardize
+    if from_responses:
+        # As in `fit`: the intercept alone would put every row on the same side of the link's pole.
+        rough = *data, starts.tangent(likelihood.link), terms, start, *numbers
+        first = _solve(*lax.stop_gradient(rough), *static)
+        start = jnp.where(first.converged, first.coef, jnp.nan)
+    return _solve(*data, likelihood, terms, start, *numbers, *static)
 
 
 def _possible(likelihood: Likelihood, columns: dict[str, Array]) -> Array:
     """Whether the weights and responses are, give or take the step of a finite difference."""
     family, y, weights = likelihood.family, columns["y"], columns.get("weights", jnp.ones(()))
+    possible = (weights > -1e-3).all()
+    if likelihood.shape:
+        fixed, labels = lax.stop_gradient((likelihood, y))
+        possible &= (~fixed.off_the_plane(labels) | (weights == 0)).all()
     if family.parts.support is None:
-        return (weights > -1e-3).all()
+        return possible
     inside = family.call(family.parts.support, y) | family.call(family.parts.support, y + 1e-3)
-    return (weights > -1e-3).all() & (
-        (inside | family.call(family.parts.support, y - 1e-3)).T | (weights == 0)
-    ).all()
+    inside |= family.call(family.parts.support, y - 1e-3)
+    return possible & (inside.T | (weights == 0)).all()
 
 
 @functools.partial(jax.jit, static_argnums=(9, 10, 11, 12))

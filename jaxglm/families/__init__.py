@@ -97,4 +97,6 @@ def as_likelihood(
             "A family with a vector natural parameter takes only its canonical link: "
             "leave link out."
         )
+    if shape:
+        family = family.for_vectors(shape[0])
     return Likelihood(family, None if link is None else as_link(link), shape)

@@ -32,6 +32,12 @@ class BuiltIn(Family):
 
     PARTS: dict[str, Any]
 
+    def __init_subclass__(cls) -> None:
+        super().__init_subclass__()
+        if "PARTS" in vars(cls):
+            ours = cls.__module__.startswith("jaxglm.families.")
+            cls.kind = cls.PARTS["name"] if ours else "custom"
+
     def __init__(self, **params: Any) -> None:
         super().__init__(params=params, **self.PARTS)
 

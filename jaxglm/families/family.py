@@ -7,7 +7,7 @@ import inspect
 import warnings
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from jaxglm.families import inversion
+from jaxglm.families.links import in_precision_of
 
 
 class Parts(NamedTuple):
@@ -68,9 +69,11 @@ class Family:
             the row.
         pearson_in_likelihood: the log-likelihood is taken at the Pearson dispersion, not the mean
             deviance.
-        name: what tables call the family.
+        name: what tables and messages call the family. It changes no result.
     """
 
+    # Which built-in family this is. Special cases ask this, since `name` is only a label.
+    kind: ClassVar[str] = "custom"
     parts: Parts
     _params: dict[str, Any]
 
@@ -136,7 +139,8 @@ class Family:
     def call(self, function: Callable, *args: Any) -> Any:
         """Call one of the parts with the parameters, and as many of the arguments, as it takes."""
         count, names = _signature(function, tuple(self._params))
-        return function(*args[:count], **{name: self._params[name] for name in names})
+        value = function(*args[:count], **{name: self._params[name] for name in names})
+        return in_precision_of(value, *args) if self.kind == "custom" else value
 
     def log_partition(self, eta: ArrayLike) -> Array:
         """a(η), and NaN outside the domain."""
@@ -153,11 +157,11 @@ class Family:
         return jnp.asarray(self.call(statistic, y.astype(jnp.int32) if labels else y), y.dtype)
 
     def mean(self, eta: ArrayLike) -> Array:
-        """E[T(y)] = ∇a(η), for one η or an array of them."""
+        """E[T(y)] = ∇a(η), for one η or an array of them; NaN outside the domain."""
         return self._each(jax.grad(self.log_partition), eta)
 
     def variance(self, eta: ArrayLike, dispersion: ArrayLike = 1.0) -> Array:
-        """Var[T(y)] = φ·∇²a(η), for one η or an array of them."""
+        """Var[T(y)] = φ·∇²a(η), for one η or an array of them; NaN outside the domain."""
         return self._each(jax.hessian(self.log_partition), eta) * dispersion
 
     def natural(self, mean: Array) -> Array:
@@ -176,13 +180,44 @@ class Family:
     def start_like(self, eta: Array) -> Array:
         return jnp.broadcast_to(jnp.asarray(self.parts.start, eta.dtype), eta.shape)
 
+    def for_vectors(self, size: int) -> Self:
+        """The family, with a start that says that η is a vector if nothing else does."""
+        if self._is_vector(size):
+            return self
+        start = tuple(np.broadcast_to(self.parts.start, size).tolist())
+        return _assemble(type(self), self.parts._replace(start=start), self._params)
+
+    def _is_vector(self, size: int) -> bool:
+        """Whether so many numbers are one η, rather than one η each."""
+        if isinstance(self.parts.start, tuple):
+            return True
+        unset = {key: 1.5 for key, value in self._params.items() if value is None}
+        family = self.with_params(**unset)
+        if self.parts.statistic is not None and _shape_of(family.statistic, ()):
+            return True
+        if _shape_of(family.log_partition, ()) != ():
+            return True
+        # A scalar family that sums a series also reduces a vector, but only one of that length.
+        return all(_shape_of(family.log_partition, (n,)) == () for n in (size, size + 2))
+
     def _each(self, function: Callable, eta: ArrayLike) -> Array:
+        def inside(eta: Array) -> Array:
+            # A derivative's formula may give a number where a(η) itself has none.
+            return jnp.where(jnp.isnan(self.log_partition(eta)), jnp.nan, function(eta))
+
         eta = jnp.asarray(eta) * 1.0
-        # A scalar family's a(η) keeps the shape of its argument; a vector family's reduces it.
-        vector = jax.eval_shape(self.log_partition, eta).shape != eta.shape
-        for _ in range(eta.ndim - vector):
-            function = jax.vmap(function)
-        return function(eta)
+        each: Callable = inside
+        for _ in range(eta.ndim and eta.ndim - self._is_vector(eta.shape[-1])):
+            each = jax.vmap(each)
+        return each(eta)
+
+
+def _shape_of(function: Callable, shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """The shape of the result for an argument of this shape, or `None` if it takes no such one."""
+    try:
+        return jax.eval_shape(function, np.zeros(shape, np.float32)).shape
+    except (TypeError, ValueError, IndexError):
+        return None
 
 
 @functools.lru_cache(maxsize=512)

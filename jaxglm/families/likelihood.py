@@ -17,7 +17,7 @@ from jaxglm.linalg import solve_semidefinite
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Likelihood:
-    """Every method takes one observation. `link=None` is the canonical link, z = η."""
+    """A method takes one observation unless it says otherwise. `link=None` is canonical, z = η."""
 
     family: Family
     link: Link | None = field(metadata={"static": True})
@@ -29,7 +29,7 @@ class Likelihood:
     @property
     def link_name(self) -> str:
         if self.link is None:
-            return "softmax" if self.family.name == "multinomial" else "canonical"
+            return "softmax" if self.family.kind == "multinomial" else "canonical"
         return self.link.name
 
     @property
@@ -43,7 +43,7 @@ class Likelihood:
 
     @property
     def quadratic(self) -> bool:
-        return self.family.name == "gaussian" and self._canonical
+        return self.family.kind == "gaussian" and self._canonical
 
     @property
     def _stable(self) -> bool:
@@ -53,7 +53,7 @@ class Likelihood:
     def _canonical(self) -> bool:
         pairs = (("gaussian", "identity"), ("binomial", "logit"), ("poisson", "log"))
         return self.link is None or (
-            self._stable and (self.family.name.removeprefix("quasi"), self.link.name) in pairs
+            self._stable and (self.family.kind.removeprefix("quasi"), self.link.kind) in pairs
         )
 
     def mean(self, z: Array) -> Array:
@@ -157,6 +157,17 @@ class Likelihood:
         one = jnp.ones_like(z)
         slope, second = jax.jvp(lambda z: jax.jvp(self.mean, (z,), (one,))[1], (z,), (one,))
         return jnp.where(jnp.isfinite(second / slope), second / slope, 0)
+
+    def off_the_plane(self, y: Array) -> Array:
+        """For each row, whether T(y) breaks a linear rule that every mean keeps, as those of a
+        softmax sum to 1. The loss of such a row falls without limit along a flat direction.
+        """
+        family = self.family
+        if family.kind == "multinomial":
+            return jax.vmap(family.statistic)(y).sum(axis=1) != 1
+        start = family.start_like(jnp.zeros(self.shape, y.dtype))
+        plane = inversion.Plane.of(family.log_partition, start)
+        return jax.lax.map(lambda y: plane.misses(family.statistic(y)), y, batch_size=4096)
 
     def flat_direction(self, dtype: Any) -> Array:
         """The unit vector along which a vector η moves without changing the model, as in softmax;

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import jax.numpy as jnp
 from jax import Array
@@ -12,6 +13,24 @@ from jaxglm.errors import unknown
 from jaxglm.families.special import log1mexp, log_normal_cdfs, log_sigmoid, softplus
 
 Function = Callable[[Array], Array]
+
+
+def in_precision_of(value: Any, *args: Any) -> Any:
+    """A function's result, no wider than its arguments: a NumPy constant makes float32 float64."""
+    dtypes = [arg.dtype for arg in args if isinstance(arg, Array)]
+    if dtypes and getattr(value, "dtype", None) == "float64":
+        return value.astype("float32") if jnp.result_type(*dtypes) == "float32" else value
+    return value
+
+
+@dataclass(frozen=True)
+class _OwnMean:
+    """A user's link. Those of one function are equal, so they share compiled programs."""
+
+    function: Function
+
+    def __call__(self, z: Array) -> Array:
+        return in_precision_of(self.function(z), z)
 
 
 @dataclass(frozen=True)
@@ -24,6 +43,11 @@ class Link:
     stable_log_mean: Function | None = None
     stable_log_complement: Function | None = None
 
+    @property
+    def kind(self) -> str:
+        """Which built-in link this is, whatever it is called; or "custom"."""
+        return self.name if LINKS.get(self.name) == self else "custom"
+
     def log_mean(self, z: Array) -> Array:
         return self.stable_log_mean(z) if self.stable_log_mean else jnp.log(self.mean(z))
 
@@ -35,7 +59,9 @@ class Link:
         )
 
     def __reduce__(self) -> tuple:
-        return as_link, (self.name if self.name in LINKS else self.mean,)
+        if self.kind != "custom":
+            return as_link, (self.name,)
+        return Link, tuple(vars(self).values())
 
 
 def _log_with_exponential_tail(log_mean: Function, z: Array, second_order: float) -> Array:
@@ -98,7 +124,7 @@ def as_link(link: str | Function | Link) -> Link:
     if isinstance(link, Link):
         return link
     if callable(link):
-        return Link("custom", link)
+        return Link("custom", _OwnMean(link))
     if not isinstance(link, str):
         raise TypeError(
             "link must be a name or a JAX function from the linear predictor to the mean, not "

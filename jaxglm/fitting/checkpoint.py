@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from jaxglm.design.matrix import Matrix
+from jaxglm.families import FAMILIES, Likelihood
 from jaxglm.fitting.epochs import run_length
 from jaxglm.fitting.monitor import Journal, digest
 from jaxglm.fitting.problem import Problem
@@ -59,6 +60,25 @@ def _solver(problem: Problem) -> str:
     return Optimizer.of(builder, dict.fromkeys(needed, 1), [], run_length(problem, {})[2]).text
 
 
+def _model(likelihood: Likelihood, y: np.ndarray) -> tuple:
+    """A built-in family or link is known by its name, and any other by what it computes."""
+    family, parts = likelihood.family, likelihood.family.parts
+    link = likelihood.link_name if likelihood.link is None else likelihood.link.kind
+    unset = {name: 1.5 for name, value in family.params.items() if value is None}
+    filled, z = likelihood.with_params(unset), np.zeros(likelihood.shape)
+
+    def computed(z: jax.Array, y: jax.Array, one: jax.Array) -> tuple:
+        return filled.loss(z, y), filled.mean(z), filled.log_density(z, y, one, one)
+
+    program: Any = None
+    if type(family) not in FAMILIES.values():
+        settings = parts.dispersion, parts.ranges, parts.start, parts.pearson_in_likelihood
+        program = program_text(computed, z, y, np.ones(())), settings
+    elif link == "custom":
+        program = program_text(filled.loss, z, y)
+    return family.kind, dict(family.params), link, program
+
+
 def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[str, str]:
     options, likelihood, schema = problem.options, problem.likelihood, problem.schema
     # A setting at its default is left out, so that a later release may add settings.
@@ -68,14 +88,10 @@ def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[st
         for name, value in parts.items()
         if not np.isscalar(value) or value != getattr(Options, name)
     }
-    family, loss = likelihood.family, None
-    if "custom" in (family.name, likelihood.link_name):
-        unset = {name: 1.5 for name, value in family.params.items() if value is None}
-        y = np.zeros(np.shape(intake.census.sample.columns.get("y", 0))[1:])
-        loss = program_text(likelihood.with_params(unset).loss, np.zeros(likelihood.shape), y)
+    y = np.zeros(np.shape(intake.census.sample.columns.get("y", 0))[1:])
     parts |= more | {
         "data": (intake.identity, schema.names, schema.formula, schema.named),
-        "family or link": (family.name, dict(family.params), likelihood.link_name, loss),
+        "family or link": _model(likelihood, y),
         "solver": _solver(problem),
         "validation": problem.validation and problem.validation.data,
     }

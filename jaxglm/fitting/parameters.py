@@ -154,7 +154,7 @@ def estimate(
     else:
         results["status"][lanes if names else []] = Status.MAX_ITER.code
 
-    if family.name == "negative_binomial" and names:
+    if family.kind == "negative_binomial" and names:
         free[edge[:, 0] & (free[:, 0] > 0), 0] = np.inf
     elif names:
         results["status"][edge[:, : len(names)].any(axis=1)] = Status.BOUNDARY.code

@@ -20,9 +20,15 @@ from jaxglm.solvers.status import Status
 Solver = Callable[[Problem, Points, np.ndarray], Arrays]
 
 
+class _LeastSquares(Family):
+    """A loss that is quadratic in z, which the solvers may treat as they do the Gaussian one."""
+
+    kind = "gaussian"
+
+
 def _least_squares(deviance: Callable, **params: float) -> Likelihood:
-    family = Family(
-        lambda eta: eta**2 / 2, name="gaussian", link="identity", deviance=deviance, params=params
+    family = _LeastSquares(
+        lambda eta: eta**2 / 2, link="identity", deviance=deviance, params=params
     )
     return as_likelihood(family, None)
 
@@ -35,11 +41,12 @@ def has_two_sides(likelihood: Likelihood) -> bool:
     """Whether the loss is finite on both sides of the link's pole or fold, so a row can settle on
     the wrong one.
     """
-    return likelihood.family.name == "gaussian" and likelihood.link_name in ("inverse", "sqrt")
+    family, link = likelihood.family, likelihood.link
+    return family.kind == "gaussian" and link is not None and link.kind in ("inverse", "sqrt")
 
 
 @functools.cache
-def _tangent(link: Any) -> Likelihood:
+def tangent(link: Any) -> Likelihood:
     """With the link replaced by its tangent at each y that it reaches."""
 
     def deviance(z: jax.Array, y: jax.Array, _: Any) -> jax.Array:
@@ -53,7 +60,7 @@ def _tangent(link: Any) -> Likelihood:
 def from_responses(problem: Problem, points: Points, solve: Solver) -> np.ndarray:
     """R's start: one step from means that equal the responses."""
     found = solve(
-        replace(problem, likelihood=_tangent(problem.likelihood.link)),
+        replace(problem, likelihood=tangent(problem.likelihood.link)),
         points,
         _none(problem, points),
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import numpy as np
 
 from jaxglm.design.placement import is_borrowed
 from jaxglm.errors import warn
@@ -76,7 +77,13 @@ def read(
         )
     if n_rows < n_given:
         warn(f"Dropped {n_given - n_rows} of {n_given} rows, which have missing values.")
-    if family.name == "multinomial" and intake.schema.classes is not None:
+    sample = intake.census.sample.columns
+    if family.kind == "binomial" and "weights" not in sample and np.any(sample.get("y", 0) % 1):
+        warn(
+            "y holds proportions but there are no weights, so each row counts as one trial. "
+            "Pass the trials as weights, or use the quasibinomial family."
+        )
+    if family.kind == "multinomial" and intake.schema.classes is not None:
         intake.family = Multinomial(len(intake.schema.classes))
     intake.census = intake.census._replace(n_rows=n_rows, n_obs=n_obs if n_obs % 1 else int(n_obs))
     return intake

@@ -3,10 +3,11 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxglm.errors import listing
-from jaxglm.families import Family
+from jaxglm.families import Family, Likelihood, as_likelihood
 from jaxglm.families.builtin import BuiltIn
 from jaxglm.inputs.arrays import check_length, finite_range, locate, per_row
 from jaxglm.tables.frames import Gather, Labels, as_levels, labels, recode
@@ -15,7 +16,7 @@ MOST_CLASSES = 2048  # the solvers hold a K × K matrix for each row of a block
 
 
 def takes_labels(family: Family) -> bool:
-    return family.name in ("multinomial", "binomial", "quasibinomial")
+    return family.kind in ("multinomial", "binomial", "quasibinomial")
 
 
 def _as_labels(y: Any) -> Labels:
@@ -53,7 +54,7 @@ def find_classes(
             "Convert y, or use the binomial or the "
             "multinomial family."
         )
-    if family.name != "multinomial" and not text:
+    if family.kind != "multinomial" and not text:
         array = y if isinstance(y, jax.Array) else np.asarray(y)
         if array.dtype.kind == "b" and takes_labels(family):
             return array, np.array([False, True])
@@ -86,7 +87,7 @@ def check_classes(classes: np.ndarray, family: Family) -> None:
         raise ValueError(
             f"y has only one class, {listing(classes)}. A {family.name} model needs at least two."
         )
-    if family.name != "multinomial" and len(classes) > 2:
+    if family.kind != "multinomial" and len(classes) > 2:
         raise ValueError(
             f"y has {len(classes)} labels ({listing(classes)}), not two. "
             "Use the multinomial family."
@@ -130,6 +131,18 @@ def check_response(
         if isinstance(family, BuiltIn) and np.all(family.call(parts.support, ends)):
             return
         bad, rule = ~np.asarray(family.call(parts.support, y)), parts.support_text
+    elif not scalar and (vector := _own_vector(family, y.shape[1:])) is not None:
+        bad = np.asarray(_off_the_plane(vector, y))
+        if weights is not None:
+            bad = bad & (np.asarray(weights) > 0)
+        if bad.any():
+            place, _ = locate(bad, bad, rows)
+            raise ValueError(
+                f"{argument} in {place} is outside the support of the {family.name} family: its "
+                "statistic breaks a linear rule that every mean keeps, as those of a softmax sum "
+                "to 1. Check the labels; for counts, pass proportions with the totals as weights."
+            )
+        return
     elif (
         parts.saturated is None
         and parts.deviance is None
@@ -157,4 +170,13 @@ def check_response(
         )
 
 
+def _own_vector(family: Family, y_shape: tuple[int, ...]) -> Likelihood | None:
+    """The likelihood of a user's family, if its η is a vector and its parameters are all given."""
+    if family.kind != "custom" or any(value is None for value in family.params.values()):
+        return None
+    likelihood = as_likelihood(family, None, y_shape)
+    return likelihood if likelihood.shape else None
+
+
+_off_the_plane = jax.jit(lambda likelihood, y: likelihood.off_the_plane(jnp.asarray(y, float)))
 _saturated = jax.jit(lambda family, y: jax.vmap(family.saturated)(y))

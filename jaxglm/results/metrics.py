@@ -26,15 +26,15 @@ Metric = str | Callable
 def check_metric(metric: Metric, likelihood: Likelihood) -> Metric:
     if callable(metric):
         return metric
-    name, family = _SYNONYMS.get(str(metric).lower(), str(metric).lower()), likelihood.family.name
+    name, family = _SYNONYMS.get(str(metric).lower(), str(metric).lower()), likelihood.family
     if name not in NAMES:
         raise unknown("metric", metric, NAMES)
-    if name == "nll" and not likelihood.has_density and family != "custom":
-        raise ValueError(f"The {family} family has no likelihood. Use metric='deviance'.")
-    if (name == "auc" and "binomial" not in family.split("_")[0]) or (
-        name == "error" and "nomial" not in family.split("_")[0] and not likelihood.shape
-    ):
-        raise ValueError(f"metric={metric!r} scores a classifier, not a {family} model.")
+    if name == "nll" and not likelihood.has_density and family.kind != "custom":
+        raise ValueError(f"The {family.name} family has no likelihood. Use metric='deviance'.")
+    binary = family.kind in ("binomial", "quasibinomial")
+    classifier = binary or family.kind == "multinomial" or likelihood.shape
+    if (name == "auc" and not binary) or (name == "error" and not classifier):
+        raise ValueError(f"metric={metric!r} scores a classifier, not a {family.name} model.")
     return name
 
 

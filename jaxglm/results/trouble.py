@@ -56,7 +56,7 @@ def warn_of_trouble(record: Record, results: Arrays, noun: str = "fits") -> None
             "Try another family."
         )
         notes.append(
-            which + (_POISSON if record.likelihood.family.name == "negative_binomial" else other)
+            which + (_POISSON if record.likelihood.family.kind == "negative_binomial" else other)
         )
     if notes:
         warn("\n".join(notes), ConvergenceWarning)
