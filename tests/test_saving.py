@@ -35,7 +35,7 @@ MAKERS = {
     "multinomial": lambda: jg.fit(FRAME[["a", "b"]], FRAME["g"], family="multinomial"),
     "fits": lambda: jg.fit_many("~ a + g", FRAME, responses=["y", "k"], family="quasipoisson"),
     "sweep": lambda: jg.sweep(
-        "y ~ a + g", FRAME, family="poisson", grid={"alpha": [0.01, 1]}, cv=2
+        "y ~ a + g", FRAME, family="poisson", grid={"alpha": [0.01, 1]}, cv=2, drop_first=True
     ),
 }
 

@@ -88,6 +88,8 @@ def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[st
         for name, value in parts.items()
         if not np.isscalar(value) or value != getattr(Options, name)
     }
+    if options.drop_first:
+        del parts["drop_first"]  # format 1 leaves it out, and the columns' names tell the coding
     y = np.zeros(np.shape(intake.census.sample.columns.get("y", 0))[1:])
     parts |= more | {
         "data": (intake.identity, schema.names, schema.formula, schema.named),
