@@ -135,7 +135,7 @@ def _checked(own: dict[str, Any], table: Table, family: Family) -> tuple[dict[st
         )
     for key, array in checked.items():
         if key == "y":
-            if family.name == "multinomial":
+            if family.kind == "multinomial":
                 raise ValueError(
                     "Many responses must be numbers. For several sets of labels, call fit on each."
                 )

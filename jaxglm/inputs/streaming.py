@@ -77,7 +77,7 @@ def select_columns(
 
 
 def _has_many_classes(family: Family) -> bool:
-    return family.name == "multinomial"
+    return family.kind == "multinomial"
 
 
 class Files(NamedTuple):
