@@ -13,10 +13,6 @@ Effort = Literal["none", "some", "full"]
 @functools.cache
 def _jitted(function: Callable, static: tuple[int, ...], effort: Effort) -> Any:
     options: dict[str, Any] = {}
-    if jax.default_backend() == "cpu" and effort != "full" and jax.__version_info__ < (0, 11):
-        options["xla_cpu_use_fusion_emitters"] = (
-            False  # half the compiling time, but slower scatters and batches
-        )
     if jax.default_backend() == "cpu" and effort == "none":
         options["xla_backend_optimization_level"] = 0
     if jax.default_backend() == "cpu" and effort == "full":
