@@ -135,3 +135,13 @@ def test_a_class_missing_from_one_side_of_a_flag_is_separation_among_many(side):
     X[:, 0] = rng.random(len(X)) < 0.3
     y[(X[:, 0] == side) & (y == 0)] = 1
     assert jg.fit(X, y, "multinomial").status == ("converged" if side is None else "separation")
+
+
+def test_a_class_without_weight_in_a_file_is_no_class(frame, tmp_path):
+    frame.assign(g=frame.g.mask(frame.index < 9, "b0"), w=1 * (frame.index >= 9)).to_csv(
+        tmp_path / "d.csv", index=False
+    )
+    fit = jg.fit("g ~ x", jg.scan(tmp_path / "d.csv"), "multinomial", weights="w")
+    want = sm.MNLogit(frame.g[9:], sm.add_constant(frame.x[9:])).fit(disp=0)
+    assert_allclose(fit.coef[:, 1:], want.params, atol=1e-7)
+    assert_allclose(fit.predict(frame[9:]), want.predict(), atol=1e-7)

@@ -75,7 +75,13 @@ def test_a_group_lasso_over_terms_is_optimal(alpha):
     )
     formula = "y ~ x + C(g) + C(h)"
     fit = jg.fit(
-        formula, frame, family="poisson", alpha=alpha, l1_ratio=1.0, penalty_groups="terms"
+        formula,
+        frame,
+        family="poisson",
+        alpha=alpha,
+        l1_ratio=1.0,
+        penalty_groups="terms",
+        drop_first=True,
     )
     design = pd.get_dummies(frame[["x", "g", "h"]], columns=["g", "h"], drop_first=True).to_numpy(
         float

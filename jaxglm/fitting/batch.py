@@ -77,6 +77,10 @@ def _solve_alike(problem: Problem, points: Points, start: np.ndarray, count: int
         plan = choose(problem, points, points.size)._replace(
             history=0
         )  # idle lanes would cost more than new programs
+    return solve_by(problem, points, start, plan)
+
+
+def solve_by(problem: Problem, points: Points, start: np.ndarray, plan: Plan) -> Arrays:
     if plan.stages or plan.screens or plan.products:
         return in_waves(problem, points, start, plan, _solve_group)
     return in_loops(problem, points, start, plan)

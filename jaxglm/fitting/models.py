@@ -13,7 +13,8 @@ from jaxglm.compiling import program
 from jaxglm.fitting.monitor import Arrays, Monitor
 from jaxglm.fitting.plan import Stage
 from jaxglm.fitting.problem import Task
-from jaxglm.objective import passes
+from jaxglm.fitting.whitening import whiten
+from jaxglm.objective import passes, statistics
 from jaxglm.objective.lanes import Common, Lanes, full_precision, over_lanes
 from jaxglm.objective.sources import Source
 from jaxglm.penalty import Penalty
@@ -23,6 +24,7 @@ from jaxglm.solvers.curvature import (
     Columns,
     DenseModel,
     DiagonalModel,
+    Factor,
     Model,
     SharedModel,
 )
@@ -160,7 +162,27 @@ class Modeller:
                 ArrowModel.build, sums, self.penalty, orders, state.aliased, yes & first
             )
         held = pinned(self.null.flat, self.penalty.unpenalised)
-        return self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
+        model = self._mapped(DenseModel.build, sums, self.penalty, held, state.aliased, yes & first)
+        return self._whitened(model, state, sums, held, first) if stage.whitened else model
+
+    def _whitened(
+        self,
+        model: DenseModel,
+        state: newton.State,
+        sums: passes.Sums,
+        reference: np.ndarray,
+        first: bool,
+    ) -> DenseModel:
+        """With a factor, and aliased columns, that are judged on the rows themselves."""
+        coef = np.asarray(state.trial)
+        gram = np.asarray(self.task.total(statistics.information, coef)["gram"])
+        root, held, sound = whiten(
+            self.task, coef, gram, reference | np.asarray(state.aliased), first
+        )
+        usable = sound.astype(root.dtype)
+        root = root * np.sqrt(np.asarray(sums["weight"]))[:, None, None]
+        factor = Factor(root, held, usable)
+        return model._replace(factor=factor, aliased=held & ~reference, conditioning=usable)
 
     def diagonal(self, coef: np.ndarray) -> DiagonalModel:
         """The Hessian's diagonal over all the rows."""
@@ -227,7 +249,7 @@ class Modeller:
         """`newton.update` for each lane. A `fresh` model was made at the trial."""
         limits = np.asarray(tol, self.null.coef.dtype), np.int32(max_iter)
         flags = stage.exact, fresh and stage.model in ("dense", "arrow")
-        noise = self.null.coef.dtype.type(1e-7 * stage.single)
+        noise = self.null.coef.dtype.type(1e-7 * (stage.single or stage.whitened))
         settings = newton.Settings(*map(self._each, (*limits, *flags, noise)))
         first_order = {key: sums[key] for key in FIRST_ORDER}
         state = self._mapped(_update, first_order, state, model, *self._constants, settings)

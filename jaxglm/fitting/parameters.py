@@ -145,12 +145,11 @@ def estimate(
         last[lanes] = step = np.clip(hurry * step, -radius[lanes], radius[lanes])
         free[lanes] = np.clip(free[lanes] + step, -limits, limits)
         if names:
-            again = solve(at(lanes), results["coef"][lanes])
+            # From so far out, a separated column would look aliased.
+            separated = results["status"][lanes] == Status.SEPARATION.code
+            again = solve(at(lanes), np.where(separated[:, None], np.nan, results["coef"][lanes]))
             again["n_iter"] = results["n_iter"][lanes] + again["n_iter"]
-            # Separation does not depend on the parameters, and only grows harder to see from so far
-            # out.
-            kept = results["status"][lanes] == Status.SEPARATION.code
-            put(results, lanes[~kept], {key: values[~kept] for key, values in again.items()}, count)
+            put(results, lanes, again, count)
     else:
         results["status"][lanes if names else []] = Status.MAX_ITER.code
 

@@ -32,6 +32,7 @@ class Stage(NamedTuple):
     single: bool = (
         False  # so are the products with X, wherever the tolerance is far above their rounding
     )
+    whitened: bool = False  # the Hessian's root is refined on the rows
     warms_up: bool = False  # it only brings the next stage's start near the optimum
     confirms: bool = False  # it looks again at lanes that have converged
 

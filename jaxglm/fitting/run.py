@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from jaxglm.fitting.batch import solve_points
+from jaxglm.fitting.diagnosis import diagnose
 from jaxglm.fitting.epochs import train_points
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.parameters import estimate, unknown_parameters
@@ -76,8 +77,10 @@ def fit_points(
     factorised = problem.size // problem.classes - problem.source.shape.last_factor
     with quiet_lapack(max(factorised, min(problem.size, 100))):
         if dispersion or unknown_parameters(problem, points):
-            return estimate(problem, points, solve, start)
-        return points, solve(points, start)
+            points, results = estimate(problem, points, solve, start)
+        else:
+            results = solve(points, start)
+        return points, results if problem.options.trains else diagnose(problem, points, results)
 
 
 def _on_replicas(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
@@ -18,14 +18,12 @@ from jaxglm.tables.frames import (
     Encoded,
     FrameEncoder,
     Gather,
-    Labels,
     as_classes,
     as_levels,
     check_row_order,
     column,
     is_frame,
     labels,
-    recode,
     take_rows,
 )
 
@@ -91,6 +89,28 @@ class Schema:
         if classes is not None:
             check_classes(classes, family)
         return replace(self, classes=classes)
+
+    def with_weighted_classes(
+        self, batches: Iterable[Data], family: Family, gather: Gather
+    ) -> tuple[Self, Callable[[Data], Data]]:
+        """The same without any class whose rows all have zero weight, and how y is renumbered."""
+        weighted = {"weights", "freq_weights"}.intersection(self.given)
+        if self.classes is None or len(self.classes) <= 2 or not weighted:
+            return self, lambda data: data
+        present = np.zeros(len(self.classes), bool)
+        for data in batches:
+            counts = np.asarray(data.columns["weights"]) > 0
+            present[np.asarray(data.columns["y"], int)[counts]] = True
+        present = np.any(gather(present.tolist()), axis=0)
+        if present.all() or not present.any():
+            return self, lambda data: data
+        numbers = np.where(present, present.cumsum() - 1, 0)
+
+        def renumber(data: Data) -> Data:
+            y = numbers[np.asarray(data.columns["y"], int)]
+            return data._replace(columns=data.columns | {"y": y})
+
+        return self.with_classes(self.classes[present], family), renumber
 
     def read(
         self,
@@ -308,30 +328,10 @@ def learn(
         raise ValueError("X has no rows, so there is nothing to fit.")
     if labelled:
         y, classes = find_classes(y, family, "weights" in per_row, gather)
-        if classes is not None and len(classes) > 2:
-            y, classes = _classes_with_weight(y, classes, given, gather)
         schema = schema.with_classes(classes, family)
     data = schema.checked(given.matrix, y, given.values, given.kept, family, given.kept)
-    return schema, Table(data, given.kept, given.n_given)
-
-
-def _classes_with_weight(
-    y: Labels, classes: np.ndarray, given: _Unchecked, gather: Gather
-) -> tuple[Labels, np.ndarray]:
-    """Leave out a class whose rows all have zero weight. Those rows take the first label."""
-    weights = [given.values[key] for key in ("weights", "freq_weights") if key in given.values]
-    if not weights:
-        return y, classes
-    arrays.check_length(len(y.codes), "y", given.matrix.n_rows)
-    counts = np.all(np.array(weights) != 0, axis=0)
-    counts = counts if given.kept is None else counts[given.kept]
-    codes = recode(y, as_levels(classes), "y", None)
-    present = np.bincount(codes[counts], minlength=len(classes)) > 0
-    present = np.any(gather(present.tolist()), axis=0)
-    if present.all() or not present.any():
-        return y, classes
-    classes = classes[present]
-    return Labels(np.where(present, present.cumsum() - 1, 0)[codes], classes), classes
+    schema, renumber = schema.with_weighted_classes([data], family, gather)
+    return schema, Table(renumber(data), given.kept, given.n_given)
 
 
 def _learn_columns(

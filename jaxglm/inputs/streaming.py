@@ -168,7 +168,14 @@ def learn_files(
         for frame in files.frames(max(at_least, _file_batch_rows(schema)), seed):
             yield files.table(frame, schema, family, levels)
 
-    return Files(schema, tables, levels)
+    reduced, renumber = schema.with_weighted_classes(
+        (table.data for table in tables(None, 0)), family, gather
+    )
+
+    def renumbered(seed: int | None, at_least: int) -> Iterator[Table]:
+        return (table._replace(data=renumber(table.data)) for table in tables(seed, at_least))
+
+    return Files(reduced, renumbered, levels)
 
 
 def _training_files(

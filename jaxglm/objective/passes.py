@@ -182,6 +182,26 @@ def softened(objective: Objective, coef: Array, earlier: Array) -> Sums:
     return objective.total(one)
 
 
+def further_out(objective: Objective, coef: Array, step: Array) -> Sums:
+    """The weight of the rows whose curvature halved in the `step` that led here, in any class,
+    and how much their loss would rise in four more such steps.
+    """
+    likelihood = objective.likelihood
+    places = [objective.split(coef + steps * step) for steps in (-1, 0, 4)]
+
+    def curvature(z: Array) -> Array:
+        return jnp.diagonal(jnp.atleast_2d(likelihood.information(z)))
+
+    def one(batch: Batch) -> Sums:
+        before, now, ahead = map(batch.predictor, places)
+        halved = (2 * jax.vmap(curvature)(now) < jax.vmap(curvature)(before)).any(axis=1)
+        loss = jax.vmap(likelihood.loss)
+        rise = jnp.where(halved, loss(ahead, batch.y) - loss(now, batch.y), 0)
+        return {"softened": batch.weigh(halved).sum(), "rise": batch.weigh(rise).sum()}
+
+    return objective.total(one, objective.block_rows(math.prod(likelihood.shape)))
+
+
 def survey(objective: Objective) -> Sums:
     """The sums from which a starting point is made. They do not read X."""
 

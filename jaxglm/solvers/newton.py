@@ -24,6 +24,9 @@ PROBE = (
 )
 MAX_REJECTIONS = 60
 MAX_WALLS = 60
+ROUNDING_MARGIN = 8
+RESIDUAL_SHARE = 0.01  # which is about the error of a coefficient, in standard errors
+EFFECT_SHARE = 1e-4
 
 
 class State(NamedTuple):
@@ -186,7 +189,9 @@ def _accept(
     target, step = target - shift, step - shift
     usable = (model.conditioning > 0) & jnp.isfinite(decrement)
 
-    rounding = (8 * eps) ** 2 * (jnp.abs(model.diagonal) @ coef**2 + model.stiffness * null.unit**2)
+    rounding = (ROUNDING_MARGIN * eps) ** 2 * (
+        jnp.abs(model.diagonal) @ coef**2 + model.stiffness * null.unit**2
+    )
     contraction = decrement / state.decrement
     crawling = rule.exact & (contraction > 0.1)
     small = (decrement <= bar) & (~crawling | (decrement <= eps**0.9 * dispersion))
@@ -218,6 +223,7 @@ def _accept(
         if eps > 1e-10
         else False
     )
+    blurred = _blurred(coef, model, null, rounding, dispersion) if eps > 1e-10 else False
     n_iter = state.n_iter + ~first
     status = _verdict(
         (
@@ -226,7 +232,7 @@ def _accept(
         ),
         (~usable & state.expected & (state.walls > 0), Status.BOUNDARY),
         (~usable & state.expected, Status.STALLED),
-        (arrived & (model.aliased & unexplained).any(), Status.IMPRECISE),
+        (arrived & ((model.aliased & unexplained).any() | blurred), Status.IMPRECISE),
         (arrived & ~probe, Status.CONVERGED),
         (state.walls >= MAX_WALLS, Status.BOUNDARY),
         (~arrived & (n_iter >= rule.max_iter), Status.MAX_ITER),
@@ -262,6 +268,14 @@ def _accept(
         secants=secants,
         history=jnp.where(jnp.arange(len(state.history)) == n_iter, value, state.history),
     )
+
+
+def _blurred(coef: Array, model: Model, null: Null, rounding: Array, dispersion: Array) -> Array:
+    """Whether the rounding of z shows beside both the residuals and the fitted effects."""
+    error = rounding / ROUNDING_MARGIN**2
+    effects = jnp.abs(model.diagonal) @ (coef - null.coef) ** 2
+    visible = (error > RESIDUAL_SHARE**2 * dispersion) & (error > EFFECT_SHARE**2 * effects)
+    return visible & (dispersion > 0)
 
 
 def _reject(

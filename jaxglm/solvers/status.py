@@ -58,9 +58,9 @@ _ADVICE = {
         "Use a link that cannot leave the domain, such as the family's default."
     ),
     Status.IMPRECISE: (
-        "float32 cannot separate columns that are so nearly collinear, so the fit did not "
-        "converge. "
-        'Use dtype="float64", centre a variable before taking its powers, or add a penalty (alpha).'
+        "float32 has too few digits for these data: columns are nearly collinear, or the response "
+        'is very large beside its spread. Use dtype="float64", or centre the response and any '
+        "variable whose powers you take."
     ),
     Status.INVALID_START: (
         "the loss is not finite at the starting point, so the fit did not converge. "

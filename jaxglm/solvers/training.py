@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from jaxglm.solvers.stepping import Stepper
 
 Measure = Callable[[Params], Sums]  # the sums over some rows, on all devices, at given parameters
-Tree = TypeVar("Tree")
 
 VALIDATION = 1  # its row in a history
 
@@ -372,5 +371,5 @@ def _dot(first: Params, second: Params) -> Array:
     return intercept + (first["slopes"] * second["slopes"]).sum()
 
 
-def _where(condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
+def _where[Tree](condition: Array, chosen: Tree, otherwise: Tree) -> Tree:
     return jax.tree.map(partial(jnp.where, condition), chosen, otherwise)

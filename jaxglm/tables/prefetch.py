@@ -3,14 +3,11 @@
 import queue
 import threading
 from collections.abc import Generator, Iterable, Iterator
-from typing import TypeVar
-
-T = TypeVar("T")
 
 _JOIN_SECONDS = 2  # long enough to finish an item, without hanging on a stuck one
 
 
-def prefetch(iterator: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
+def prefetch[T](iterator: Iterable[T], depth: int = 2) -> Generator[T, None, None]:
     """The same items, made by a thread that stays at most `depth` ahead. Its errors come here."""
     ready: queue.SimpleQueue[tuple[T] | BaseException] = queue.SimpleQueue()
     room = threading.Semaphore(depth)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -24,8 +24,8 @@ if TYPE_CHECKING:
     import pandas as pd
     import polars as pl
 
-Frame: TypeAlias = "pd.DataFrame | pl.DataFrame"
-Batch: TypeAlias = "tuple[Frame, np.ndarray | None]"  # a frame, and which of its rows are usable
+type Frame = pd.DataFrame | pl.DataFrame
+type Batch = tuple[Frame, np.ndarray | None]  # a frame, and which of its rows are usable
 
 
 class Rows(NamedTuple):

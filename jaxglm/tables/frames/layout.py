@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import reduce
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +16,6 @@ from jaxglm.errors import unknown
 from jaxglm.tables.frames.coding import Block, Coding, DropFirst, Term, split_terms
 from jaxglm.tables.frames.levels import Labels, recode
 
-T = TypeVar("T")
 Value = Labels | list[np.ndarray]  # of a factor: its labels, or its numeric columns
 Piece = np.ndarray | Coded
 
@@ -197,7 +196,7 @@ def _numbers(coding: Coding, arrays: list[np.ndarray], reduced: bool) -> list[np
     return [np.append(scores, 0.0).take(arrays[0]) for scores in np.transpose(contrasts)]
 
 
-def _product(choices: Sequence[Sequence[T]]) -> Iterator[tuple[T, ...]]:
+def _product[T](choices: Sequence[Sequence[T]]) -> Iterator[tuple[T, ...]]:
     """Every combination, with the first choice varying fastest."""
     return (chosen[::-1] for chosen in itertools.product(*choices[::-1]))
 

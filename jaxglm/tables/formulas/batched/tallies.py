@@ -5,11 +5,10 @@ gets back their totals.
 """
 
 from collections.abc import Callable, Generator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-T = TypeVar("T")
 Summary = Sequence[Any]  # numbers and non-empty arrays; lists, if it came from another process
 
 _EXHAUSTED = 1e-12  # a Lanczos step this much shorter than the others shows that no value is left
@@ -35,7 +34,7 @@ class Tally(NamedTuple):
         return self.merge(present) if present else None
 
 
-Reads = Generator[list[Tally], list[Any], T]
+type Reads[T] = Generator[list[Tally], list[Any], T]
 
 
 def together(*statistics: Reads[Any]) -> Reads[list[Any]]:
