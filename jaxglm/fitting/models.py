@@ -179,10 +179,10 @@ class Modeller:
         root, held, sound = whiten(
             self.task, coef, gram, reference | np.asarray(state.aliased), first
         )
-        usable = sound.astype(root.dtype)
         root = root * np.sqrt(np.asarray(sums["weight"]))[:, None, None]
-        factor = Factor(root, held, usable)
-        return model._replace(factor=factor, aliased=held & ~reference, conditioning=usable)
+        factor = Factor._make((root, held, sound.astype(root.dtype)))
+        aliased = factor.held & ~reference
+        return model._replace(factor=factor, aliased=aliased, conditioning=factor.conditioning)
 
     def diagonal(self, coef: np.ndarray) -> DiagonalModel:
         """The Hessian's diagonal over all the rows."""

@@ -117,13 +117,14 @@ def solve(
     pull = np.where(coef.reshape(points.size, n_columns, classes).any(axis=(0, 2)), np.inf, pull)
     inside, n_iter = np.zeros(n_columns, bool), 0
     while True:
-        in_use, violating = np.isinf(pull).sum(), ((pull > 1) & np.isfinite(pull) & ~inside).sum()
+        in_use = int(np.isinf(pull).sum())
+        violating = int(((pull > 1) & np.isfinite(pull) & ~inside).sum())
         room = max(in_use // 3, 64)
         likely_to_change = violating > room * inside.any()
         if violating or not inside.any():
             # The set grows slowly, and is filled to one of a few sizes with the columns that are
             # nearest to entering.
-            size = _size(in_use + min(violating, room), inside.sum())
+            size = _size(in_use + min(violating, room), int(inside.sum()))
             inside = _strongest_columns(pull, size, problem.terms.groups)
             smaller, chosen = (
                 restricted(problem, np.flatnonzero(inside)),

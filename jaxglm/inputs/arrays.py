@@ -124,7 +124,7 @@ def finite_range(values: Array, argument: str, rows: RowNumbers = None) -> tuple
     low = float(values.min())
     high = float(values.max())
     if not -np.inf < low <= high < np.inf:
-        place, value = locate(~np.isfinite(values), values, rows)
+        place, value = locate(~np.isfinite(np.asarray(values)), values, rows)
         raise ValueError(f"{argument} has {_spelled(value)} in {place}. {_REMEDY}")
     return low, high
 

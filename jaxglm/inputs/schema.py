@@ -101,7 +101,7 @@ class Schema:
         for data in batches:
             counts = np.asarray(data.columns["weights"]) > 0
             present[np.asarray(data.columns["y"], int)[counts]] = True
-        present = np.any(gather(present.tolist()), axis=0)
+        present = np.logical_or.reduce(gather(present.tolist()))
         if present.all() or not present.any():
             return self, lambda data: data
         numbers = np.where(present, present.cumsum() - 1, 0)
