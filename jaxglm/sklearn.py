@@ -12,6 +12,7 @@ from jaxglm.errors import missing_extra, unknown
 from jaxglm.families import as_family
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.response import takes_labels
+from jaxglm.results import prediction
 from jaxglm.results.fit import Fit
 from jaxglm.tables.frames import Labels, is_frame
 
@@ -108,7 +109,12 @@ class _GLM(BaseEstimator):
 
     def _predict(self, X: Any, kind: str, offset: Any) -> np.ndarray:
         check_is_fitted(self, "fit_")
-        values = self.fit_.predict(self._checked(X, reset=False), kind, offset=offset)
+        # scikit-learn expects a number for every row, and one that agrees with `coef_`.
+        record, rows = self.fit_._record, self._checked(X, reset=False)
+        per_row = {"offset": offset}
+        (values,) = next(
+            prediction.predict(record, rows, kind, per_row, "error", aliased_as_zero=True)
+        )
         if is_frame(X) and len(gaps := np.argwhere(~np.isfinite(values))):
             raise ValueError(
                 f"Row {gaps[0, 0]} has no finite prediction. "

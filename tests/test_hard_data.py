@@ -41,9 +41,7 @@ def test_an_all_zero_level_is_named_and_gets_no_errors():
     frame = pd.DataFrame({"x": x[:, 0], "g": np.array(list("abc"))[np.arange(N) % 3]})
     with pytest.warns(jg.ConvergenceWarning, match=r"separation.*concerned: 'g\[T.c\]'\.$"):
         fit = jg.fit("y ~ x + g", frame.assign(y=y * (frame["g"] != "c")), family="poisson")
-    assert not fit.converged and list(fit.table()) == ["coef"] and "Pr(" not in fit.summary()
-    with pytest.raises(ValueError, match="separation"):
-        fit.std_errors()
+    assert not fit.converged and np.isnan(fit.std_errors()).tolist() == [False] * 3 + [True]
     assert jg.fit(
         "y ~ x + g", frame.assign(y=y * (frame["g"] != "c")), family="poisson", alpha=1e-9
     ).converged

@@ -218,3 +218,26 @@ def test_a_changed_byte_in_a_saved_model_is_harmless_or_names_the_file(tmp_path)
             assert "model.npz" in str(error)
         else:
             assert_allclose(loaded.coef, fit.coef)
+
+
+def test_anova_knows_a_custom_family_or_link_by_what_it_computes():
+    frame = FRAME.assign(y=1.0 * (FRAME.y > 1))
+
+    def fit(formula, log_partition, name):
+        return jg.fit(formula, frame, jg.Family(log_partition, name=name))
+
+    large = fit("y ~ x + u", lambda eta: jax.numpy.exp(eta), "mine")
+    deviances = [
+        smf.glm(formula, frame, family=sm.families.Poisson()).fit().deviance
+        for formula in ("y ~ x", "y ~ x + u")
+    ]
+    found = jg.anova(fit("y ~ x", lambda z: jax.numpy.exp(z), "another"), large)
+    assert_allclose(found.statistic, -np.diff(deviances), rtol=1e-6)
+    with pytest.raises(ValueError, match="one family"):
+        jg.anova(fit("y ~ x", jax.nn.softplus, "mine"), large)
+
+    large = poisson("y ~ x + u", frame, link=lambda z: jax.numpy.exp(z))
+    found = jg.anova(poisson("y ~ x", frame, link=lambda z: jax.numpy.exp(z)), large)
+    assert_allclose(found.statistic, -np.diff(deviances), rtol=1e-6)
+    with pytest.raises(ValueError, match="same link"):
+        jg.anova(poisson("y ~ x", frame, link=lambda z: jax.nn.softplus(z)), large)

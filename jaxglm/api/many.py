@@ -18,6 +18,7 @@ from jaxglm.inputs.intake import read
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.response import check_response
 from jaxglm.inputs.schema import Table
+from jaxglm.results import small_samples
 from jaxglm.results.fits import Fits
 from jaxglm.results.trouble import warn_of_trouble
 from jaxglm.tables.frames import is_frame
@@ -37,7 +38,7 @@ def fit_many(
     `fit_many(X, Y)` or `fit_many("~ x + g", frame, responses=Y)` fits each column of Y, which may
     also be a list of the frame's columns. `fit_many(Z, y, candidates=G)` fits Z plus each column of
     G, which is named "candidate". Offsets and weights are (n,) or (n, m), and a family parameter
-    may be (m,).
+    may be (m,). Where θ is estimated, errors and tests allow for small samples.
     """
     options, frame = options_for(X, {"family": family, **keywords}), Y if isinstance(X, str) else X
     if streaming.is_scan(Y) or options.validation is not None:
@@ -85,6 +86,8 @@ def fit_many(
         with running(problem, intake, verb="fit_many", responses=own, parameters=params):
             points, results = fit_points(problem, asked)
         record = record_of(problem, intake, asked, points, results, X, Y)
+    if record.estimated and record.likelihood.family.kind == "negative_binomial":
+        record.values["scale"] = small_samples.scale(record)
     if labels:
         record.values["label"] = labels[0]
     warn_of_trouble(record, results, "models")

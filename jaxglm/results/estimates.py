@@ -11,10 +11,11 @@ import numpy as np
 
 from jaxglm.errors import unknown, warn
 from jaxglm.families import Family
-from jaxglm.results import inference, prediction, refits, storage
+from jaxglm.results import comparison, inference, prediction, refits, storage
 from jaxglm.results.record import Record
 
 RESIDUALS = ("deviance", "pearson", "response", "working")
+SAVED = ("null_deviance", "df_model", "dispersion", "loglik", "parameter_errors")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -78,6 +79,16 @@ class Estimates(Result):
         return self._record.likelihood.family.with_params(
             **{k: self._out(v) for k, v in self._record.params.items()}
         )
+
+    @property
+    def param_errors(self) -> dict[str, np.ndarray | float]:
+        """The standard error of each estimate in `family.params`, from the model's likelihood."""
+        return {name: self._out(errors) for name, errors in self._record.parameter_errors.items()}
+
+    @property
+    def infinite(self) -> np.ndarray:
+        """Which of `coef` run off under separation. Their values only mark where fitting ended."""
+        return self._out(self._record.infinite.reshape(self._record.values["coef"].shape))
 
     @property
     def label(self) -> Any:
@@ -149,10 +160,10 @@ class Estimates(Result):
 
     @property
     def has_std_errors(self) -> Any:
-        """Whether textbook errors and p-values hold: the fit converged, with no penalty or binding
-        bound.
+        """Whether textbook errors and p-values hold: the fit converged, or is separated and keeps
+        some finite part, with no penalty or binding bound.
         """
-        return self._out(self._record.textbook)
+        return self._out(self._record.textbook & ~self._record.all_infinite)
 
     @property
     def has_training_rows(self) -> bool:
@@ -167,8 +178,8 @@ class Estimates(Result):
         `kind` is "model", "HC0" to "HC3", or "cluster".
         """
         root = self._record.covariance(kind, clusters)
-        aliased = np.isnan(self._record.values["coef"]).reshape(len(root), 1, -1)
-        return self._out(np.where(aliased | aliased.mT, np.nan, root.mT @ root))
+        lacking = self._record.without_error[:, None]
+        return self._out(np.where(lacking | lacking.mT, np.nan, root.mT @ root))
 
     def std_errors(self, kind: str | None = None, clusters: Any = None) -> np.ndarray:
         errors = self._record.covariance(kind, clusters, diagonal=True)
@@ -255,9 +266,7 @@ class Estimates(Result):
         The file holds the table's statistics, but none of the training rows.
         """
         record = self._record
-        for name in (
-            ("null_deviance", "df_model", "dispersion", "loglik") if record.training else ()
-        ):
+        for name in SAVED if record.training else ():
             with contextlib.suppress(
                 ValueError
             ):  # too large to compute; the loaded model will say that it lacks it
@@ -279,5 +288,5 @@ def anova(small: Estimates, large: Estimates, test: str | None = None) -> Any:
     if not isinstance(small, Estimates) or not isinstance(large, Estimates):
         raise TypeError("anova compares two results of fit or fit_many.")
     return (large if np.ndim(large.converged) else small)._tabulate(
-        inference.compare(small._record, large._record, test)
+        comparison.compare(small._record, large._record, test)
     )

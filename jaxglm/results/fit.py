@@ -93,7 +93,7 @@ class Fit(Estimates):
         out: Any = None,
     ) -> Any:
         """The "mean" or the "link" for each row of X, which may be `scan(...)`; NaN for a frame's
-        incomplete rows.
+        incomplete rows, and with a warning for rows that are not estimable.
 
         `unseen="reference"` scores a new level as the reference level. `out` names a CSV or Parquet
         file to write instead, a batch at a time. Weights do not change a mean.

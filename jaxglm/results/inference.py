@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxglm.errors import listing, unknown
-from jaxglm.fitting.plan import LARGEST_MATRIX
-from jaxglm.results import nesting
+from jaxglm.errors import unknown
+from jaxglm.results import directions
 from jaxglm.results.record import Record
 
 
@@ -118,7 +117,7 @@ def _constraints(record: Record, hypothesis: Any, value: Any) -> tuple[np.ndarra
     )
 
 
-def _test(
+def chi_squared_or_f(
     statistic: np.ndarray, df: np.ndarray, degrees: np.ndarray | None
 ) -> dict[str, np.ndarray]:
     """A chi-squared test, or an F test where there are residual `degrees` of freedom."""
@@ -142,7 +141,11 @@ def wald_test(
     coef, root = record.values["coef"].reshape(len(record), -1), record.covariance(kind, clusters)
     # A constraint on aliased coefficients alone drops out, like one that repeats another.
     gap = np.nan_to_num(coef) @ matrix.T - target
-    spread = np.nan_to_num(root) @ matrix.T
+    if "runaway" in record.values:
+        # Under separation, the test is of all that the hypothesis implies for the limiting fit.
+        finite = directions.unaffected(matrix, record.values["runaway"])
+        matrix, gap = finite @ matrix, (finite @ gap[..., None])[..., 0]
+    spread = np.nan_to_num(root) @ matrix.mT
     norms = np.linalg.norm(spread, axis=1)
     scale = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
     _, values, axes = np.linalg.svd(spread * scale[:, None], full_matrices=False)
@@ -156,11 +159,11 @@ def wald_test(
         estimable = matrix * ~np.isnan(coef)[:, None]
         lengths = np.linalg.norm(estimable, axis=2, keepdims=True)
         asked = np.linalg.matrix_rank(estimable / np.where(lengths > 0, lengths, 1))
-        statistic = np.where(_enough_clusters(asked, degrees), statistic, np.nan)
-    return _test(statistic, kept.sum(axis=1), degrees)
+        statistic = np.where(enough_clusters(asked, degrees), statistic, np.nan)
+    return chi_squared_or_f(statistic, kept.sum(axis=1), degrees)
 
 
-def _enough_clusters(constraints: np.ndarray, degrees: np.ndarray) -> np.ndarray:
+def enough_clusters(constraints: np.ndarray, degrees: np.ndarray) -> np.ndarray:
     """Which fits of a batch can be tested. It is an error if none can."""
     if (constraints > degrees).all():
         raise ValueError(
@@ -168,128 +171,3 @@ def _enough_clusters(constraints: np.ndarray, degrees: np.ndarray) -> np.ndarray
             f"not {constraints[0]}. Test fewer, or use finer clusters."
         )
     return constraints <= degrees
-
-
-def _check_by_name(small: Record, large: Record) -> None:
-    """Without the rows, nesting is judged by names, and the data by the null deviance."""
-    if lacking := sorted(set(small.schema.names) - set(large.schema.names)):
-        raise ValueError(
-            f"The models are not nested by name: the larger lacks {listing(lacking)}. Columns "
-            "are compared by value only for fits that have their rows and at most "
-            f"{LARGEST_MATRIX:,} coefficients."
-        )
-    if small.schema.intercept != large.schema.intercept:
-        return
-    if all(r.training or "null_deviance" in r.values for r in (small, large)) and not np.allclose(
-        small.null_deviance, large.null_deviance, rtol=1e-5, equal_nan=True
-    ):
-        raise ValueError(
-            "The fits have different responses, weights, offsets or rows: "
-            "their null deviances differ."
-        )
-
-
-def _check_nested(small: Record, large: Record, clustered: bool) -> np.ndarray | None:
-    """Refuse fits that are not nested. If `clustered`, return Wald's statistic between them."""
-    if small.training and large.training and large.training.problem.size <= LARGEST_MATRIX:
-        valid = small.converged & large.converged
-        statistic = nesting.check(small.training, large.training, valid, clustered)
-        return statistic if clustered else None
-    _check_by_name(small, large)
-    if not clustered:
-        return None
-    if np.isnan(large.values["coef"]).any():
-        large.rows("A cluster test of fits with aliased columns")
-    added = [name for name in large.schema.names if name not in small.schema.names]
-    found = wald_test(large, added, 0.0, "cluster", None)
-    return found["statistic"] * (found["df"] if "df_resid" in found else 1)
-
-
-def _is_clustered(small: Record, large: Record, test: str | None) -> bool:
-    if "clusters" not in large.schema.given:
-        if "clusters" in small.schema.given:
-            raise ValueError("Only the smaller fit has clusters. Give them to the larger one too.")
-        return False
-    if test is not None and test.lower() != "f":
-        raise ValueError(
-            f"test={test!r} takes the rows to be independent, but the fits have clusters. "
-            "Leave test out for the cluster-robust F test."
-        )
-    return True
-
-
-def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndarray]:
-    """The likelihood-ratio test of nested models, or F where the dispersion is estimated.
-
-    With clusters it is Wald's F test, on the larger fit's cluster covariance.
-    """
-    if small.values["rank"].mean() > large.values["rank"].mean():
-        small, large = large, small
-    if len(small) not in (1, len(large)):
-        raise ValueError(
-            f"anova needs batches of one size, but they hold {len(small)} and {len(large)} fits."
-        )
-    for record in (small, large):
-        if record.values["shrunk"].any() or (len(record) == 1 and not record.converged[0]):
-            raise ValueError(
-                "anova needs converged fits with no penalty. Refit without it, or compare by aic."
-            )
-    if (small.values["n_obs"] != large.values["n_obs"]).any():
-        counts = small.values["n_obs"][0], large.values["n_obs"][0]
-        raise ValueError(
-            f"The fits use different rows ({counts[0]} and {counts[1]}). "
-            "Drop incomplete rows first."
-        )
-    kinds = [
-        (r.likelihood.family.name, r.likelihood.link_name, r.estimated) for r in (small, large)
-    ]
-    fixed = [
-        {
-            k: v
-            for k, v in {**r.likelihood.family.params, **r.params}.items()
-            if k not in r.estimated
-        }
-        for r in (small, large)
-    ]
-    if kinds[0] != kinds[1] or any(np.any(fixed[0][key] != fixed[1][key]) for key in fixed[0]):
-        raise ValueError(
-            "anova needs fits of one family, with the same link and parameters. "
-            "Compare others by aic."
-        )
-    tests = ("F", "LRT", "chisq")
-    if test is not None and test.lower() not in map(str.lower, tests):
-        raise unknown("test", test, tests)
-    df, drop = (
-        large.values["rank"] - small.values["rank"],
-        small.values["deviance"] - large.values["deviance"],
-    )
-    clustered = _is_clustered(small, large, test)
-    wald = _check_nested(small, large, clustered)
-    valid = small.converged & large.converged
-    if not df.any():
-        raise ValueError("The models are not nested: the larger must add columns to the smaller.")
-    if wald is not None:
-        degrees = large.degrees("cluster", None)
-        if degrees is not None:
-            valid &= _enough_clusters(df, degrees)
-        if len(large) == 1 and np.isnan(wald[0]):
-            raise ValueError(
-                "The added columns cannot be tested with these clusters: their cluster "
-                "covariance is singular, as it is for an effect of each cluster."
-            )
-        return _test(np.where(valid, wald, np.nan), df, degrees) | {"deviance": drop}
-    if large.estimates_dispersion or (test or "").lower() == "f":
-        large.require_observations()
-    # Deviances at different θ cannot be compared; likelihoods can.
-    statistic = 2 * (large.loglik - small.loglik) if large.estimated else drop / large.dispersion
-    if (statistic[valid] < -1e-3).any():
-        raise ValueError("The models are not nested: the larger fits worse than the smaller.")
-    f_test = (
-        large.estimates_dispersion and not large.estimated if test is None else test.lower() == "f"
-    )
-    if f_test and not large.estimates_dispersion:
-        statistic = drop / (large.values["deviance"] / large.df_resid)
-    found = _test(
-        np.where(valid, np.maximum(statistic, 0), np.nan), df, large.df_resid if f_test else None
-    )
-    return found | {"deviance": drop}

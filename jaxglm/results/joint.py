@@ -1,4 +1,4 @@
-"""Covariances that allow for estimated family parameters, through the joint information.
+"""Covariances that allow for estimated family parameters, and those parameters' own errors.
 
 Under a link for the mean, the coefficients are orthogonal to such parameters and nothing is needed.
 Where the linear predictor is the natural parameter, the two can trade off against each other.
@@ -30,12 +30,16 @@ def _densities(objective: Objective, batch: Batch, names: tuple[str, ...]) -> Ca
 
 
 def _information(
-    objective: Objective, coef: Array, point: Array, names: tuple[str, ...]
+    objective: Objective, coef: Array, point: Array, names: tuple[str, ...], coupled: bool = True
 ) -> dict[str, Array]:
-    """The observed information of the parameters, with the coefficients and with each other."""
+    """The observed information of the parameters with each other, and if they are `coupled`, with
+    the coefficients.
+    """
 
     def one(batch: Batch) -> dict[str, Array]:
         z, densities = batch.predictor(objective.split(coef)), _densities(objective, batch, names)
+        if not coupled:
+            return {"own": jax.jacfwd(jax.jacfwd(lambda at: -densities(z, at).sum()))(point)}
         slopes = jax.grad(lambda z, point: -densities(z, point).sum(), (0, 1))
         mixed, own = jax.jacfwd(slopes, 1)(z, point)
         mixed = jnp.where(batch.weights[:, None] > 0, mixed.reshape(len(z), -1), 0)
@@ -69,6 +73,36 @@ def _score_sums(
     return objective.fold(add, zeros, objective.block_rows(len(coef) // 4 + 16))
 
 
+def _point(task: Task, names: tuple[str, ...], dispersion: np.ndarray) -> tuple[np.ndarray, int]:
+    """The parameters followed by φ, and how many of these were estimated."""
+    point = np.column_stack([*(task.points.params[name] for name in names), dispersion])
+    free = len(names) + (task.lanes.likelihood.value.family.parts.dispersion is None)
+    return point.astype(task.source.layout.dtype), free
+
+
+def _inverse(matrix: np.ndarray) -> np.ndarray:
+    """NaN for a fit that is not at a maximum, and so must not stop the rest of a batch."""
+    good = (np.linalg.eigvalsh(np.nan_to_num(matrix))[:, 0] > 0)[:, None, None]
+    return np.where(good, np.linalg.inv(np.where(good, matrix, np.eye(matrix.shape[1]))), np.nan)
+
+
+def parameter_errors(
+    task: Task,
+    coef: np.ndarray,
+    root: np.ndarray | None,
+    names: tuple[str, ...],
+    dispersion: np.ndarray,
+) -> np.ndarray:
+    """As (fits, names). Without a `root` the coefficients are orthogonal to the parameters."""
+    point, free = _point(task, names, dispersion)
+    found = task.total(_information, coef, point, names=names, coupled=root is not None)
+    own = np.asarray(found["own"])[:, :free, :free]
+    if root is not None:
+        cross = root @ np.asarray(found["cross"])[..., :free]
+        own = own - dispersion[:, None, None] * (cross.mT @ cross)
+    return np.sqrt(np.diagonal(_inverse(own), axis1=1, axis2=2))[:, : len(names)]
+
+
 def covariance(
     task: Task,
     coef: np.ndarray,
@@ -85,19 +119,12 @@ def covariance(
         raise ValueError(
             f"{kind} cannot allow for the estimate of {names[0]}. Use HC0, HC1 or the bootstrap."
         )
-    point = np.column_stack([*(task.points.params[name] for name in names), dispersion])
-    point, phi = point.astype(coef.dtype), dispersion[:, None, None]
+    point, free = _point(task, names, dispersion)
+    phi = dispersion[:, None, None]
     found: dict[str, Any] = task.total(_information, coef, point, names=names)
-    free = len(names) + (task.lanes.likelihood.value.family.parts.dispersion is None)
     cross = root @ np.asarray(found["cross"])[..., :free] * phi
     own = np.asarray(found["own"])[:, :free, :free] * phi
-
-    def inverse(matrix: np.ndarray) -> np.ndarray:
-        """NaN for a fit that is not at a maximum, and so must not stop the rest of a batch."""
-        good = (np.linalg.eigvalsh(np.nan_to_num(matrix))[:, 0] > 0)[:, None, None]
-        return np.where(good, np.linalg.inv(np.where(good, matrix, np.eye(free))), np.nan)
-
-    shares = cross @ inverse(own - cross.mT @ cross)
+    shares = cross @ _inverse(own - cross.mT @ cross)
     bread = np.eye(root.shape[1]) + shares @ cross.mT
     if kind == "model":
         return bread

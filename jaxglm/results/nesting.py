@@ -5,6 +5,7 @@ nested model leaves no residual, however either is parametrised.
 """
 
 import functools
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -114,19 +115,19 @@ def _compare(small: Training, large: Training, valid: np.ndarray, clustered: boo
                 "anova needs both fitted to the same rows, in the same order."
             )
 
-    root = np.asarray(large.inverse_root())
+    # Nesting is a matter of all the rows, including those that a separated fit sets aside.
+    whole = large.with_every_row()
+    root = np.asarray(whole.inverse_root())
 
-    def regress(probes: np.ndarray) -> np.ndarray:
-        white, leftover = _regress(large, root, probes)
-        if (leftover[valid] > LEFTOVER[precision]).any():
+    def require_spanned(probes: np.ndarray) -> None:
+        if (_regress(whole, root, probes)[1][valid] > LEFTOVER[precision]).any():
             raise ValueError(
                 "The models are not nested: the larger one's columns must be able to reproduce "
                 "the smaller one's columns and offset. Compare others by aic."
             )
-        return white
 
     def combine(coefs: np.ndarray) -> np.ndarray:
-        coefs = coefs * ~small.held[..., None]
+        coefs = coefs * ~replace(small, limit=None).held[..., None]
         return small.task.each(_probes, coefs.astype(small.problem.dtype))
 
     size = small.problem.size
@@ -134,12 +135,14 @@ def _compare(small: Training, large: Training, valid: np.ndarray, clustered: boo
     first, second = facts("offset")
     shift = np.where(close(first, second), 0, first - second)
     shift = np.broadcast_to(shift, mixed.shape[:3])[..., None]
-    regress(np.concatenate([mixed, shift], axis=-1))
+    require_spanned(np.concatenate([mixed, shift], axis=-1))
     if not clustered:
         return {"statistic": np.full(count, np.nan)}
 
     chunks = (np.eye(size, min(size, PROBES), -start) for start in range(0, size, PROBES))
-    spanned = np.concatenate([regress(combine(chunk)) for chunk in chunks], axis=-1)[..., :size]
+    root = root if whole is large else np.asarray(large.inverse_root())
+    parts = [_regress(large, root, combine(chunk))[0] for chunk in chunks]
+    spanned = np.concatenate(parts, axis=-1)[..., :size]
     links = [
         fits.task.each(statistics.row_values, fits.coef, kind="link") for fits in (small, large)
     ]

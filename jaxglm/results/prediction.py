@@ -1,5 +1,6 @@
 """Applying fitted coefficients to new rows, through the same design and passes as fitting."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,7 +8,7 @@ import jax
 import numpy as np
 
 from jaxglm.design.basis import Basis
-from jaxglm.errors import unknown
+from jaxglm.errors import unknown, warn
 from jaxglm.fitting.prepare import working_dtype
 from jaxglm.fitting.problem import Points, Task, groups
 from jaxglm.inputs import arrays, streaming
@@ -18,9 +19,15 @@ from jaxglm.objective.devices import Devices
 from jaxglm.objective.lanes import Common, Lanes
 from jaxglm.objective.layout import Layout
 from jaxglm.objective.sources import Memory
-from jaxglm.results import metrics
+from jaxglm.results import aliases, directions, metrics
 from jaxglm.results.record import Record
 from jaxglm.tables.frames import is_frame
+
+LANES = 256  # fits that predict side by side
+NOT_ESTIMABLE = (
+    "the model has aliased columns, and its training rows hold no such combination of values, as "
+    "with a cell of an interaction that had no data"
+)
 
 
 class NewRows:
@@ -65,25 +72,74 @@ class NewRows:
         )
         return Task(self.source, Lanes(Common(likelihood), params, points.fold, {}), points), coef
 
+    def _groups(self) -> Iterator[np.ndarray]:
+        return groups(np.arange(len(self.record)), min(len(self.record), LANES))
+
+    def _as_given(self, values: np.ndarray, filler: float) -> np.ndarray:
+        """With the filler in a frame's incomplete rows."""
+        _, kept, n_given = self.table
+        if kept is None:
+            return values
+        whole = np.full((len(values), n_given, *values.shape[2:]), filler)
+        whole[:, kept] = values
+        return whole
+
+    def moved_by(self, along: np.ndarray, slack: np.ndarray, share: float) -> np.ndarray:
+        """Which (fits, rows) move along any of their fit's directions."""
+        dtype = self.source.layout.dtype
+        parts = [
+            self._task(at)[0].each(
+                directions.departures, along[at].astype(dtype), slack[at].astype(dtype), share=share
+            )
+            for at in self._groups()
+        ]
+        return self._as_given(np.concatenate(parts)[: len(self.record)], False)
+
+    @functools.cached_property
+    def inestimable(self) -> np.ndarray | None:
+        """Which (fits, rows) break a rule that held among the columns in training, if any do."""
+        values = self.record.values
+        if "aliases" not in values:
+            return None
+        found = self.moved_by(values["aliases"], values["alias_slack"], aliases.ROUNDING)
+        return found if found.any() else None
+
+    def require_estimable(self, purpose: str, rows: np.ndarray | bool = True) -> None:
+        if self.inestimable is not None and (found := self.inestimable[0] & rows).any():
+            raise ValueError(
+                f"Row {found.argmax()} is not estimable, so it cannot be {purpose}: "
+                f"{NOT_ESTIMABLE}. Leave such rows out, or add a penalty (alpha)."
+            )
+
+    def estimates(self, kind: str, aliased_as_zero: bool = False) -> np.ndarray:
+        """`values`, with NaN and a warning for the rows that are not estimable."""
+        values = self.values(kind)
+        if self.inestimable is not None:
+            outcome = "take aliased coefficients to be 0" if aliased_as_zero else "are NaN"
+            # The text has no counts, so that the batches of a file show it once.
+            warn(f"Some rows are not estimable: {NOT_ESTIMABLE}. Their predictions {outcome}.")
+            if not aliased_as_zero:
+                values[self.inestimable] = np.nan
+        return values
+
     def values(self, kind: str, *root: np.ndarray) -> np.ndarray:
         """(fits, rows, …), with NaN for a frame's incomplete rows."""
-        count, (data, kept, n_given) = len(self.record), self.table
-        tasks = map(self._task, groups(np.arange(count), min(count, 256)))
+        count, data = len(self.record), self.table.data
+        tasks = map(self._task, self._groups())
         parts = [task.each(statistics.row_values, coef, *root, kind=kind) for task, coef in tasks]
         values = np.array(parts[0]) if len(parts) == 1 else np.concatenate(parts)[:count]
         if not np.isfinite(values.sum()) and not self._gaps_allowed:
             arrays.check_matrix(data.matrix, self.record.schema.columns)
             arrays.finite_range(data.columns.get("offset", np.zeros(0)), "offset")
-        if kept is None:
-            return values
-        whole = np.full((count, n_given, *values.shape[2:]), np.nan)
-        whole[:, kept] = values
-        return whole
+        return self._as_given(values, np.nan)
 
     def score(self, metric: metrics.Metric) -> float:
         metric = metrics.check_metric(metric, self.record.likelihood)
         if not streaming.count_observations(self.table.data):
             raise ValueError("There are no rows with weight to score.")
+        weights = self.table.data.columns.get("weights")
+        counted = True if weights is None else self._as_given(np.asarray(weights)[None] > 0, False)
+        self.require_estimable("scored", counted)
         dispersion = self.record.dispersion if metric == "nll" else np.ones(1)
         return float(metrics.score(*self._task(np.zeros(1, int)), dispersion, metric)[0])
 
@@ -103,7 +159,12 @@ def tables(record: Record, x: Any, per_row: dict[str, Any]) -> Iterator[Any]:
 
 
 def predict(
-    record: Record, x: Any, kind: str, per_row: dict[str, Any], unseen: str
+    record: Record,
+    x: Any,
+    kind: str,
+    per_row: dict[str, Any],
+    unseen: str,
+    aliased_as_zero: bool = False,
 ) -> Iterator[np.ndarray]:
     """(fits, rows, …) for each batch of rows."""
     kind = {"response": "mean", "linear": "link"}.get(kind, kind)
@@ -111,7 +172,7 @@ def predict(
         raise unknown("kind of prediction", kind, ("mean", "link"))
     for table in tables(record, x, per_row):
         with jax.enable_x64(True):
-            values = NewRows(record, table, per_row, unseen).values(kind)
+            values = NewRows(record, table, per_row, unseen).estimates(kind, aliased_as_zero)
         yield values
 
 
@@ -124,9 +185,14 @@ def mean_interval(record: Record, rows: NewRows, root: np.ndarray, quantile: flo
         )
     likelihood = likelihood.with_params({name: values[0] for name, values in record.params.items()})
     z, margin = (
-        rows.values("link")[0],
+        rows.estimates("link")[0],
         quantile * np.sqrt(rows.values("variance", root.astype(rows.source.layout.dtype))[0]),
     )
+    if record.limiting[0]:
+        # A row that moves with the infinite coefficients has no finite predictor to put limits on.
+        runaway = record.values["runaway"]
+        share = directions.NEGLIGIBLE[runaway.dtype.name]
+        margin[rows.moved_by(runaway, np.zeros(runaway.shape[:2]), share)[0]] = np.nan
     ends = np.stack([z - margin, z + margin], axis=1)
     return np.sort(
         np.asarray(jax.vmap(likelihood.mean)(jax.numpy.ravel(ends))).reshape(ends.shape), axis=1
@@ -142,6 +208,7 @@ def sample(record: Record, rows: NewRows, seed: int | None) -> np.ndarray:
             f"The {family.name} family has no sampler. "
             "A custom family can be given one with sampler=."
         )
+    rows.require_estimable("sampled")
     mean, (data, _, n_given) = rows.values("mean")[0], rows.table
     if (missing := ~np.isfinite(mean).reshape(n_given, -1).all(axis=1)).any():
         raise ValueError(

@@ -11,6 +11,7 @@ from jaxglm.families import Likelihood, Tweedie
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.problem import Points, Problem
 from jaxglm.inputs.schema import Schema, Table, check_clusters, resolve
+from jaxglm.results import aliases, separation
 from jaxglm.results.training import Training
 from jaxglm.solvers.start import identify
 from jaxglm.solvers.status import Status
@@ -44,7 +45,12 @@ class Record:
         table: Table | None,
         frame: Any,
         estimated: list[str],
+        bare: bool = False,
     ) -> Self:
+        """A `bare` record serves for its estimates alone, not for tests or predictions."""
+        limit, extras = None, Arrays()
+        if not bare:
+            results, limit, extras = separation.settle(problem, points, results)
         shape, likelihood, terms = (
             (points.size, -1, problem.classes),
             problem.likelihood,
@@ -105,14 +111,17 @@ class Record:
             "alpha": points.alpha,
             "l1_ratio": points.l1_ratio,
         } | {f"params.{name}": values for name, values in points.params.items()}
+        if not bare and aliased.any():
+            predicts = ~shrunk & (points.fold < 0)
+            extras |= aliases.describe(problem, points, aliased.all(axis=2) & predicts[:, None])
         device = problem.source.layout.devices.describe()
         return cls(
             problem.schema,
             likelihood,
-            {k: _frozen(v) for k, v in values.items()},
+            {k: _frozen(v) for k, v in (values | extras).items()},
             tuple(estimated),
             device,
-            training,
+            replace(training, limit=limit),
         )
 
     def __len__(self) -> int:
@@ -140,9 +149,40 @@ class Record:
         return self.values["status"] == Status.CONVERGED.code
 
     @property
+    def limiting(self) -> np.ndarray:
+        """Which fits are separated, and have the statistics of their limit."""
+        return self.values.get("limiting", np.zeros(len(self), bool))
+
+    @property
     def textbook(self) -> np.ndarray:
         """Which fits the usual errors and p-values hold for."""
-        return self.converged & ~self.values["shrunk"]
+        return (self.converged | self.limiting) & ~self.values["shrunk"]
+
+    @property
+    def infinite(self) -> np.ndarray:
+        """Which of the flat coefficients run off under separation."""
+        shape = len(self), self.values["coef"][0].size
+        return self.values.get("infinite", np.zeros(shape, bool))
+
+    @property
+    def all_infinite(self) -> np.ndarray:
+        """Which fits have no row left to estimate anything from."""
+        return self.limiting & (self.values.get("limit_rank", 0) == 0)
+
+    @property
+    def without_error(self) -> np.ndarray:
+        """The flat coefficients that are aliased or infinite."""
+        return np.isnan(self.values["coef"]).reshape(len(self), -1) | self.infinite
+
+    @property
+    def n_informative(self) -> np.ndarray:
+        """The observations, less those that a separated fit predicts perfectly."""
+        return self.values["n_obs"] - self.values.get("set_aside", 0)
+
+    @property
+    def limit_rank(self) -> np.ndarray:
+        """How many coefficients those observations determine."""
+        return np.where(self.limiting, self.values.get("limit_rank", 0), self.values["rank"])
 
     def rows(self, purpose: str) -> Training:
         if self.training is None:
@@ -171,7 +211,7 @@ class Record:
 
     @property
     def df_resid(self) -> np.ndarray:
-        return self.values["n_obs"] - self.df_model
+        return self.n_informative - np.where(self.limiting, self.limit_rank, self.df_model)
 
     @property
     def estimates_dispersion(self) -> bool:
@@ -187,6 +227,31 @@ class Record:
                 "pearson", "The dispersion", lambda rows: rows.measures("pearson")["pearson"]
             )
         return pearson / np.where(self.df_resid > 0, self.df_resid, np.nan)
+
+    @property
+    def few_samples(self) -> bool:
+        """Whether tests allow for a θ that each fit of a batch estimated from few samples."""
+        return "scale" in self.values
+
+    @property
+    def error_scale(self) -> np.ndarray:
+        """What the inverse information is multiplied by."""
+        return self.dispersion * self.values.get("scale", 1)
+
+    @property
+    def parameter_errors(self) -> Arrays:
+        """The standard error of each estimated family parameter; NaN where there is none."""
+        if not self.estimated:
+            return {}
+
+        def compute(rows: Training) -> np.ndarray:
+            errors = np.full((len(self), len(self.estimated)), np.nan)
+            if len(lanes := np.flatnonzero(self.textbook & ~self.all_infinite)):
+                errors[lanes] = rows.take(lanes).parameter_errors(self.estimated)
+            return errors
+
+        errors = self._once("parameter_errors", f"The error of {self.estimated[0]}", compute)
+        return dict(zip(self.estimated, errors.T, strict=True))
 
     @property
     def loglik(self) -> np.ndarray:
@@ -265,7 +330,7 @@ class Record:
                 "This model was saved without its number of clusters, so its p-values and "
                 "intervals are too small if there are few. Fit it again."
             )
-        return self.df_resid if self.estimates_dispersion else None
+        return self.df_resid if self.estimates_dispersion or self.few_samples else None
 
     def covariance(self, kind: str | None, clusters: Any, diagonal: bool = False) -> np.ndarray:
         """R with RᵀR each fit's covariance, or with `diagonal` the standard errors.
@@ -274,28 +339,25 @@ class Record:
         """
         kind = self.resolve_kind(kind, clusters)
         self._require_textbook()
-        if kind == "HC1" or (kind == "model" and self.estimates_dispersion):
+        if kind == "HC1" or (kind == "model" and (self.estimates_dispersion or self.few_samples)):
             self.require_observations()
         if diagonal and (len(self) == 1 or (f"root.{kind}" in self.values and clusters is None)):
             return np.where(
-                self._aliased, np.nan, np.linalg.norm(self.covariance(kind, clusters), axis=1)
+                self.without_error, np.nan, np.linalg.norm(self.covariance(kind, clusters), axis=1)
             )
 
         def compute(rows: Training) -> np.ndarray:
-            n, factor = (
-                self.values["n_obs"],
-                self.dispersion if kind == "model" else np.ones(len(self)),
-            )
-            factor = (
-                n / np.where(self.df_resid > 0, self.df_resid, np.nan) if kind == "HC1" else factor
-            )
+            factor = self.error_scale if kind == "model" else np.ones(len(self))
+            if kind == "HC1":
+                factor = self.n_informative / np.where(self.df_resid > 0, self.df_resid, np.nan)
+            factor = np.where(self.textbook & ~self.all_infinite, factor, np.nan)
             numbers = 8 * rows.problem.size**2
             found = rows.by_group(
                 lambda some: {"root": some.covariance_root(kind, diagonal)}, numbers
             )["root"]
-            np.multiply(found.T, np.sqrt(np.where(self.textbook, factor, np.nan)), out=found.T)
+            np.multiply(found.T, np.sqrt(factor), out=found.T)
             if diagonal:
-                found[self._aliased] = np.nan
+                found[self.without_error] = np.nan
             return found
 
         if clusters is not None:
@@ -305,10 +367,6 @@ class Record:
         return self._once(
             f"{'errors' if diagonal else 'root'}.{kind}", f"The {kind} covariance", compute
         )
-
-    @property
-    def _aliased(self) -> np.ndarray:
-        return np.isnan(self.values["coef"]).reshape(len(self), -1)
 
     def require_observations(self) -> None:
         """Refuse frequencies that count too few observations, as shares that add up to 1 do."""
@@ -327,7 +385,7 @@ class Record:
                 "its estimates are biased by design. "
                 "Use bootstrap(), or refit without the penalty."
             )
-        if len(self) == 1 and not self.converged[0]:
+        if len(self) == 1 and not self.textbook[0]:
             status = Status.from_code(self.values["status"][0])
             advice = status.advice or "it stopped short of the optimum."
             raise ValueError(

@@ -11,7 +11,7 @@ from jaxglm.fitting.problem import Members
 from jaxglm.fitting.run import fit_points
 from jaxglm.inputs.options import Options, check_setting
 from jaxglm.objective.sources import Memory
-from jaxglm.results.inference import check_level
+from jaxglm.results.inference import quantile
 from jaxglm.results.record import Record
 from jaxglm.solvers.status import Status
 
@@ -86,7 +86,7 @@ def bootstrap(record: Record, n: int, seed: int, clusters: object) -> np.ndarray
     with jax.enable_x64(True):
         source.check_unchanged()
         start = rows.coef[copies] if record.converged[0] and not options.trains else None
-        draws = Record.of(problem, *fit_points(problem, points, start), None, None, [])
+        draws = Record.of(problem, *fit_points(problem, points, start), None, None, [], bare=True)
     failed = np.array(
         [Status.from_code(code).advice is not None for code in draws.values["status"]]
     )
@@ -105,17 +105,23 @@ def profile_intervals(record: Record, level: float) -> np.ndarray:
     Tilting the objective along a coefficient moves the optimum along its profile, so each end is an
     ordinary fit.
     """
-    from scipy import special
-
     errors, rows = (
         record.covariance("model", None, diagonal=True)[0],
         record.rows("A profile interval"),
     )
     problem, dispersion = (
         replace(rows.problem, options=Options(), replicas=()),
-        record.dispersion[0],
+        record.error_scale[0],
     )
-    free, target = np.flatnonzero(errors > 0), special.ndtri((1 + check_level(level)) / 2)
+    free = np.flatnonzero(errors > 0)
+    target = quantile(record.df_resid if record.few_samples else None, level)[0]
+    intervals = np.repeat(record.values["coef"].reshape(-1, 1), 2, axis=1)
+    intervals[np.isnan(errors)] = np.nan
+    if not len(free):
+        return intervals
+    # Every refit of a separated model is separated too, and from so far out it would look aliased.
+    limiting = record.limiting[0]
+    expected = (Status.SEPARATION if limiting else Status.CONVERGED).code
     which, copies = np.repeat(free, 2), np.zeros(2 * len(free), int)
     identity = np.eye(problem.size).reshape(problem.size, -1, problem.classes)
     to_user = (
@@ -145,13 +151,16 @@ def profile_intervals(record: Record, level: float) -> np.ndarray:
     lanes, tolerance = np.arange(len(which)), np.finfo(problem.dtype).eps ** 0.5 * 10
     with jax.enable_x64(True):
         problem.source.check_unchanged()
-        base = solve_points(problem, rows.points, rows.coef, len(which))["loss"][0]
+        start = np.where(limiting, np.nan, rows.coef)
+        base = solve_points(problem, rows.points, start, len(which))["loss"][0]
         for _ in range(60):
             points = rows.points.take(copies[lanes])._replace(
                 tilt=strength[lanes, None] * unit[lanes]
             )
-            found = solve_points(problem, points, coef[lanes], len(which))
-            good, now = found["status"] == Status.CONVERGED.code, strength[lanes]
+            found = solve_points(
+                problem, points, np.where(limiting, np.nan, coef[lanes]), len(which)
+            )
+            good, now = found["status"] == expected, strength[lanes]
             reach = np.where(
                 good, np.sqrt(np.maximum(2 * (found["loss"] - base) / dispersion, 0)), np.inf
             )
@@ -178,6 +187,5 @@ def profile_intervals(record: Record, level: float) -> np.ndarray:
             f"{len(lanes)} ends of profile intervals could not be found, and are NaN.",
             ConvergenceWarning,
         )
-    intervals = np.repeat(record.values["coef"].reshape(-1, 1), 2, axis=1)
     intervals[free] = ends.reshape(-1, 2)
     return intervals

@@ -49,11 +49,9 @@ def _coefficients(record: Record, table: dict[str, np.ndarray], letter: str) -> 
         label if isinstance(label, str) else f"{label[1]}: {label[0]}"
         for label in inference.coefficient_labels(record)
     ]
-    order = np.arange(len(labels)).reshape(len(record.schema.names), -1).T
-    order = np.concatenate(
-        [k for k in order if len(order) == 1 or np.nan_to_num(table["coef"][k]).any()]
-        or list(order)
-    )
+    by_class = list(np.arange(len(labels)).reshape(len(record.schema.names), -1).T)
+    shown = [k for k in by_class if np.nan_to_num(table["coef"][k]).any()]
+    order = np.concatenate(shown or by_class).tolist()
     table = {key: values[order] for key, values in table.items()}
     columns = [["", *(labels[k] for k in order)], ["Estimate", *_column(table["coef"])]]
     stars = [""] * (len(order) + 1)
@@ -126,10 +124,18 @@ def summarise(record: Record, kind: str | None, clusters: Any) -> Summary:
     )
     lines = [f"Formula: {record.schema.formula}"] if record.schema.formula else []
     lines.append(f"Family: {family.name}, {record.likelihood.link_name} link{described}")
+    with contextlib.suppress(ValueError):  # an older file, or a loaded point of a sweep, has none
+        lines += [
+            f"Standard error of {name}: {_number(errors[0])}"
+            for name, errors in record.parameter_errors.items()
+            if np.isfinite(errors[0])
+        ]
     if (classes := record.schema.classes) is not None and not record.likelihood.shape:
         other, event = classes.tolist()
         lines.append(f"Event: {event!r}, against {other!r}")
     lines.append(f"Observations: {values['n_obs'][0]:,}")
+    if aside := values["n_obs"][0] - record.n_informative[0]:
+        lines[-1] += f", of which {aside:,.10g} are predicted perfectly and set aside"
     count = record.n_clusters(clusters) if kind == "cluster" else None
     if count is not None:
         tests = f" (t on {count[0] - 1:,} degrees of freedom)" if "std_error" in table else ""
@@ -139,11 +145,13 @@ def summarise(record: Record, kind: str | None, clusters: Any) -> Summary:
             f"Penalty: alpha = {values['alpha'][0]:g}, l1_ratio = {values['l1_ratio'][0]:g}"
         )
     aliased = np.isnan(values["coef"][0]).reshape(len(record.schema.names), -1).any(axis=1).sum()
-    notes = [f"{aliased} aliased with earlier columns"] * bool(aliased) + [
-        f"{kind} standard errors"
-    ] * (kind != "model" and "std_error" in table)
+    notes = [f"{aliased} aliased with earlier columns"] * bool(aliased)
+    if record.limiting[0]:
+        notes.append(f"{record.infinite.sum()} infinite, with no standard error")
+    if kind != "model" and "std_error" in table:
+        notes.append(f"{kind} standard errors")
     lines += ["", f"Coefficients{' (' + '; '.join(notes) + ')' if notes else ''}:"]
-    letter = "t" if record.estimates_dispersion or count is not None else "z"
+    letter = "t" if record.estimates_dispersion or record.few_samples or count is not None else "z"
     lines += _coefficients(record, {key: column[0] for key, column in table.items()}, letter)
     if not record.textbook[0]:
         lines.append(

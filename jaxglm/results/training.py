@@ -23,6 +23,7 @@ from jaxglm.objective.objective import Batch, Objective
 from jaxglm.objective.sources import Memory
 from jaxglm.penalty import Penalty
 from jaxglm.results import joint
+from jaxglm.results.separation import Limit, set_aside
 from jaxglm.solvers.curvature import Factor, factorize
 from jaxglm.solvers.start import pinned
 from jaxglm.solvers.status import Status
@@ -63,15 +64,14 @@ def _effective(gram: Any, penalty: Penalty, coef: Any, held: Any) -> Any:
     return over_lanes(one, len(coef), gram, penalty, coef, held)
 
 
-def _cluster_factor(seen: np.ndarray) -> np.ndarray:
-    if (seen < 2).any():
-        raise ValueError("Cluster errors need at least two clusters, but all the rows are in one.")
-    return (seen / (seen - 1))[:, None, None]
-
-
-def _cluster_weights(objective: Objective, count: int) -> jax.Array:
+def _cluster_weights(
+    objective: Objective, coef: jax.Array, limit: Limit | None, count: int
+) -> jax.Array:
     def add(sums: jax.Array, batch: Batch) -> jax.Array:
-        return sums.at[batch.columns["clusters"]].add(batch.weights, mode="drop")
+        weights = batch.weights
+        if limit is not None:
+            weights *= ~set_aside(objective, batch, coef, limit).all(axis=1)
+        return sums.at[batch.columns["clusters"]].add(weights, mode="drop")
 
     zeros = jax.numpy.zeros(count, objective.rows.dtype)
     return objective.fold(add, zeros, objective.block_rows())
@@ -96,12 +96,25 @@ class Training:
     coupled: tuple[
         str, ...
     ] = ()  # estimated parameters that are not orthogonal to the coefficients
+    limit: Limit | None = None  # if any of the fits is separated
 
     def take(self, index: Any) -> Self:
         arrays = {
             name: getattr(self, name)[index] for name in ("coef", "aliased", "flat", "weight")
         }
-        return replace(self, points=self.points.take(index), **arrays)
+        limit = jax.tree.map(lambda values: values[index], self.limit)
+        return replace(self, points=self.points.take(index), limit=limit, **arrays)
+
+    @property
+    def limiting(self) -> np.ndarray:
+        return np.zeros(self.points.size, bool) if self.limit is None else self.limit.floor > 0
+
+    def with_every_row(self) -> Self:
+        """The same models, with a separated one back at its start, where no row has dropped out."""
+        if self.limit is None:
+            return self
+        start = self.task.null(self.problem.size // self.problem.classes).coef
+        return replace(self, coef=np.where(self.limiting[:, None], start, self.coef), limit=None)
 
     @functools.cached_property
     def task(self) -> Task:
@@ -179,7 +192,9 @@ class Training:
 
     @property
     def held(self) -> np.ndarray:
-        """The coefficients that are not estimated: aliased ones, and the reference class."""
+        """The coefficients that are not estimated: aliased ones, the reference class, and one for
+        each direction in which a separated fit runs off.
+        """
         free = (self.problem.terms.factor == 0) | (self.points.alpha[:, None] == 0)
         if self.problem.likelihood.shape and (terms := self.problem.terms).lower is not None:
             # A class that sits on a bound serves as its column's reference.
@@ -188,7 +203,8 @@ class Training:
                 / self.problem.basis(self.points).scale[..., None]
             )
             free &= ((slopes > terms.lower[:, None]) & (slopes < terms.upper[:, None])).all(axis=-1)
-        return self.aliased | pinned(self.flat, np.repeat(free, self.problem.classes, axis=1))
+        held = self.aliased | pinned(self.flat, np.repeat(free, self.problem.classes, axis=1))
+        return held if self.limit is None else held | self.limit.held
 
     def _information(self) -> np.ndarray:
         if (size := self.problem.size) > LARGEST_MATRIX:
@@ -206,6 +222,7 @@ class Training:
         """
 
         def trace(some: Training) -> Arrays:
+            some = some.with_every_row()
             penalty = some.problem.penalty(some.points)
             if not penalty.ridge.any() and penalty.groups is None:
                 free = jax.vmap(Penalty.free)(penalty, jax.numpy.asarray(some.coef))
@@ -262,23 +279,45 @@ class Training:
         meat = self.task.total(statistics.meat, self.coef, root, power=power)["gram"]
         return root @ np.asarray(meat) @ root.mT
 
+    def _likeliest_dispersion(self) -> np.ndarray:
+        if (fixed := self.problem.likelihood.family.parts.dispersion) is not None:
+            return np.full(self.points.size, fixed)
+        sums = self.measures("deviance")
+        return self.best_dispersion(sums["deviance"], sums["count"])
+
+    def parameter_errors(self, names: tuple[str, ...]) -> np.ndarray:
+        """The standard errors of the estimated family parameters, as (fits, names)."""
+
+        def errors(some: Training) -> Arrays:
+            root = np.asarray(some.inverse_root()) if some.coupled else None
+            dispersion = some._likeliest_dispersion()
+            return {"errors": joint.parameter_errors(some.task, some.coef, root, names, dispersion)}
+
+        return self.by_group(errors, 8 * self.problem.size ** (2 if self.coupled else 1))["errors"]
+
     def _joint_covariance(self, kind: str, root: np.ndarray) -> np.ndarray:
-        if (fixed := self.problem.likelihood.family.parts.dispersion) is None:
-            sums = self.measures("deviance")
-            dispersion = self.best_dispersion(sums["deviance"], sums["count"])
-        else:
-            dispersion = np.full(len(root), fixed)
+        dispersion = self._likeliest_dispersion()
         found = joint.covariance(
             self.task, self.coef, root, self.coupled, dispersion, kind, self.problem.n_clusters
         )
-        return found * _cluster_factor(self.count_clusters()) if kind == "cluster" else found
+        return found * self._cluster_factor(self.count_clusters()) if kind == "cluster" else found
+
+    def _cluster_factor(self, seen: np.ndarray) -> np.ndarray:
+        """G/(G − 1), and NaN where separation has left fewer than two clusters."""
+        if ((seen < 2) & ~self.limiting).any():
+            raise ValueError(
+                "Cluster errors need at least two clusters, but all the rows are in one."
+            )
+        return (seen / np.where(seen < 2, np.nan, seen - 1))[:, None, None]
 
     def count_clusters(self) -> np.ndarray:
-        """G: how many clusters have any weight in each fit."""
+        """G: how many clusters have any weight in each fit, on rows that are not set aside."""
         count = 1 << self.problem.n_clusters.bit_length()
 
         def seen(some: Training) -> Arrays:
-            weights = np.asarray(some.task.total(_cluster_weights, count=count))
+            weights = np.asarray(
+                some.task.total(_cluster_weights, some.coef, some.limit, count=count)
+            )
             return {"seen": (weights > 0).sum(axis=1)}
 
         return self.by_group(seen, count)["seen"]
@@ -297,7 +336,7 @@ class Training:
                 meat + white.mT @ white,
                 seen + (np.asarray(sums["weight"]) > 0).sum(axis=1),
             )
-        return meat * _cluster_factor(seen)
+        return meat * self._cluster_factor(seen if self.limit is None else self.count_clusters())
 
     def with_clusters(self, codes: np.ndarray) -> Self:
         source = self.problem.source

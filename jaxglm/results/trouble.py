@@ -47,7 +47,7 @@ def warn_of_trouble(record: Record, results: Arrays, noun: str = "fits") -> None
                 if len(codes) == 1
                 else f"{len(lanes)} of {len(codes)} {noun} (numbers {numbers})"
             )
-            culprits = _culprits(record.schema, status, results, lanes[0])
+            culprits = _culprits(record.schema, status, results, int(lanes[0]))
             notes.append(f"{which} did not converge: {status.advice}{culprits}")
     if edge.any():
         which = "" if len(codes) == 1 else f"In {edge.sum()} of {len(codes)} {noun}: "
