@@ -22,6 +22,10 @@ from jaxglm.solvers.start import pinned
 from jaxglm.solvers.status import Status
 
 LARGEST_LIMIT = 4096  # coefficients; each step towards the limit factorises a matrix of this size
+# Beyond this many coefficients in one row, a Gram matrix costs far more than the fit itself did,
+# unless the rows are few enough to keep it within so many products.
+WIDEST_ROW = 256
+MOST_PRODUCTS = 4e9
 VANISHED = {"float64": 1e-7, "float32": 1e-3}  # of an average row's curvature
 # The gain that may be left, as a share of that. In cloglog's tail a row's curvature is hundreds of
 # times its loss.
@@ -171,6 +175,14 @@ def _limits(problem: Problem, points: Points, results: Arrays) -> Arrays:
     }
 
 
+def _is_affordable(problem: Problem) -> bool:
+    shape = problem.source.shape
+    width = (shape.n_dense + shape.entries_per_row) * problem.classes
+    width = max(problem.source.layout.devices.gather(float(width)))
+    small = width <= WIDEST_ROW or problem.source.n_rows * width**2 <= MOST_PRODUCTS
+    return small and problem.size <= LARGEST_LIMIT
+
+
 def settle(
     problem: Problem, points: Points, results: Arrays
 ) -> tuple[Arrays, Limit | None, Arrays]:
@@ -183,7 +195,7 @@ def settle(
     """
     separated = results["status"] == Status.SEPARATION.code
     lanes = np.flatnonzero(separated & (points.alpha == 0) & (points.fold < 0))
-    if not len(lanes) or problem.terms.lower is not None or problem.size > LARGEST_LIMIT:
+    if not len(lanes) or problem.terms.lower is not None or not _is_affordable(problem):
         return results, None, {}
 
     def limits(index: np.ndarray) -> Arrays:
