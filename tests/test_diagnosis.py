@@ -61,6 +61,7 @@ def test_high_powers_are_fitted_and_a_true_repeat_among_them_is_not(family):
     assert fit.converged
     assert np.flatnonzero(np.isnan(fit.coef)).tolist() == [5]
     assert_allclose(fit.fitted(), want.mu, rtol=1e-5)
+    assert_allclose(abs(fit.table().statistic.iloc[-1]), abs(want.tvalues[-1]), rtol=1e-4)
 
 
 def test_a_large_column_in_other_units_is_still_aliased():

@@ -60,7 +60,7 @@ def _solver(problem: Problem) -> str:
     return Optimizer.of(builder, dict.fromkeys(needed, 1), [], run_length(problem, {})[2]).text
 
 
-def _model(likelihood: Likelihood, y: np.ndarray) -> tuple:
+def model_identity(likelihood: Likelihood, y: np.ndarray) -> tuple:
     """A built-in family or link is known by its name, and any other by what it computes."""
     family, parts = likelihood.family, likelihood.family.parts
     link = likelihood.link_name if likelihood.link is None else likelihood.link.kind
@@ -93,7 +93,7 @@ def _identity(problem: Problem, intake: Intake, more: dict[str, Any]) -> dict[st
     y = np.zeros(np.shape(intake.census.sample.columns.get("y", 0))[1:])
     parts |= more | {
         "data": (intake.identity, schema.names, schema.formula, schema.named),
-        "family or link": _model(likelihood, y),
+        "family or link": model_identity(likelihood, y),
         "solver": _solver(problem),
         "validation": problem.validation and problem.validation.data,
     }

@@ -2,19 +2,16 @@
 
 from dataclasses import replace
 
-import jax
 import numpy as np
 
-from jaxglm.compiling import program
 from jaxglm.fitting import screening
 from jaxglm.fitting.batch import solve_by, solve_points
 from jaxglm.fitting.monitor import Arrays, Monitor
 from jaxglm.fitting.plan import MAX_ITER, Plan, Stage, choose
 from jaxglm.fitting.problem import Points, Problem, put
-from jaxglm.fitting.whitening import whiten
+from jaxglm.fitting.whitening import factors, whiten
 from jaxglm.objective import passes, statistics
 from jaxglm.solvers.compiled import LARGEST_HESSIAN
-from jaxglm.solvers.curvature import Factor, factorize
 from jaxglm.solvers.newton import PROBE
 from jaxglm.solvers.start import pinned
 from jaxglm.solvers.status import Status
@@ -126,11 +123,6 @@ def _refit_from_further_out(
         _mark_repeats(problem, point, results, lane, stayed, null)
 
 
-@program()
-def _repeats(gram: jax.Array) -> Factor:
-    return factorize(gram, jax.numpy.zeros(len(gram), bool))
-
-
 def _mark_repeats(
     problem: Problem,
     point: Points,
@@ -148,8 +140,8 @@ def _mark_repeats(
     task = screening.restricted(problem, columns).task(point)
     at = null.reshape(-1, problem.classes)[columns].reshape(1, -1)
     gram = np.asarray(task.total(passes.sums, at, np.ones(1, bool), curvature="columns")["gram"])[0]
-    root, repeats, conditioning = map(np.asarray, _repeats(gram))
-    if conditioning > 0:
+    (root,), (repeats,) = factors(gram[None], np.zeros((1, len(gram)), bool), detect=True)
+    if np.isfinite(root).all():
         coef = results["coef"][lane].reshape(-1, problem.classes)
         dropped = repeats[:, None] * coef[columns]
         coef[columns] += root.T @ (root @ (gram @ dropped)) - dropped

@@ -12,6 +12,7 @@ from jax import Array
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.plan import LARGEST_MATRIX
 from jaxglm.fitting.problem import Points, Problem, put
+from jaxglm.fitting.whitening import factors
 from jaxglm.objective import passes
 from jaxglm.objective.objective import Batch, Objective
 from jaxglm.results import directions
@@ -46,7 +47,7 @@ def _rules(problem: Problem, points: Points, aliased: np.ndarray) -> Arrays:
     sizes = np.sqrt(np.diagonal(gram, axis1=1, axis2=2) / n_rows)
     moves = (aliased / np.where(sizes > 0, sizes, 1))[:, None]
     moves = moves * directions.blends(PROBES, aliased.shape[1])
-    root, _ = directions.factors(gram, aliased, detect=False)
+    root, _ = factors(gram, aliased, detect=False)
     probes = directions.compensated(moves, gram, root)
     squares = np.asarray(task.total(_squares, probes.astype(problem.dtype)))
     slack = MARGIN * np.sqrt(squares[:, 0]) + ROUNDING * np.sqrt(squares[:, 1] / n_rows)

@@ -7,7 +7,7 @@ import numpy as np
 
 from jaxglm.errors import listing, unknown
 from jaxglm.families import Likelihood
-from jaxglm.fitting.checkpoint import _model
+from jaxglm.fitting.checkpoint import model_identity
 from jaxglm.fitting.plan import LARGEST_MATRIX
 from jaxglm.results import nesting, small_samples
 from jaxglm.results.inference import chi_squared_or_f, enough_clusters, wald_test
@@ -32,7 +32,7 @@ def _computation(record: Record) -> tuple[object, ...]:
     scalars = [name for name, value in params.items() if not np.ndim(value)]
     likelihood = record.likelihood.with_params(dict.fromkeys(scalars))
     with jax.enable_x64(True):
-        kind, _, link, program = _model(likelihood, _response_like(record.likelihood))
+        kind, _, link, program = model_identity(likelihood, _response_like(record.likelihood))
     return kind, link, program
 
 

@@ -7,24 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxglm.compiling import program
-from jaxglm.objective.lanes import over_lanes
 from jaxglm.objective.objective import Batch, Objective
-from jaxglm.solvers.curvature import Factor, factorize
 
 # The share of a sum's terms that rounding can leave, where the sum should be zero.
 NEGLIGIBLE = {"float64": 1e-6, "float32": 2e-3}
-
-
-@program(2)
-def _factorize(gram: Array, held: Array, detect: bool) -> Factor:
-    return over_lanes(lambda gram, held: factorize(gram, held, detect), len(held), gram, held)
-
-
-def factors(gram: np.ndarray, held: np.ndarray, detect: bool) -> tuple[np.ndarray, np.ndarray]:
-    """Each lane's inverse root, and what it holds: with `detect`, the repeated columns too."""
-    factor = _factorize(gram, held, detect)
-    return np.asarray(factor.root), np.asarray(factor.held)
 
 
 def compensated(moves: np.ndarray, gram: np.ndarray, root: np.ndarray) -> np.ndarray:

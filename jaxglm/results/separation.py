@@ -15,6 +15,7 @@ from jax import Array
 
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.problem import Points, Problem, Task, put
+from jaxglm.fitting.whitening import factors
 from jaxglm.objective import passes, statistics
 from jaxglm.objective.objective import Batch, Objective
 from jaxglm.results import directions
@@ -108,7 +109,7 @@ def _approach(task: Task, coef: np.ndarray, held: np.ndarray, floor: np.ndarray)
         accepted = ~arrived & (sums["loss"] <= loss + rounding * (np.abs(loss) + floor))
         coef = np.where(accepted[:, None], coef + step, coef)
         loss = np.where(accepted, sums["loss"], loss)
-        root, _ = directions.factors(sums["gram"] + damping, held, detect=False)
+        root, _ = factors(sums["gram"] + damping, held, detect=False)
         with np.errstate(all="ignore"):  # a rejected trial may have overflowed
             white = root @ sums["gradient"][..., None]
             step = np.where(accepted[:, None], -(root.mT @ white)[..., 0], step / 2)
@@ -148,12 +149,12 @@ def _limits(problem: Problem, points: Points, results: Arrays) -> Arrays:
     # So far out, the solver may have taken an infinite coefficient for an aliased one.
     reference = pinned(flat, np.ones(results["coef"].shape, bool))
     every_row = gram_at(results["coef"], np.full_like(floor, -np.inf))
-    _, fixed = directions.factors(every_row, reference, detect=True)
+    _, fixed = factors(every_row, reference, detect=True)
     aliased = fixed & ~reference
     end = _approach(task, results["coef"], fixed, floor)
 
     gram = gram_at(end["coef"], floor)
-    root, held = directions.factors(gram, fixed, detect=True)
+    root, held = factors(gram, fixed, detect=True)
     runaway = held & ~fixed
     found = _null_space(gram, root, runaway)
     probe = (directions.blends(1, problem.size) @ found)[:, 0].astype(dtype)

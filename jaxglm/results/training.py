@@ -15,6 +15,7 @@ from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.parameters import estimate
 from jaxglm.fitting.plan import LARGEST_MATRIX
 from jaxglm.fitting.problem import Members, Points, Problem, Task
+from jaxglm.fitting.whitening import whiten
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.penalties import PenaltyTerms
 from jaxglm.objective import statistics
@@ -24,27 +25,11 @@ from jaxglm.objective.sources import Memory
 from jaxglm.penalty import Penalty
 from jaxglm.results import joint
 from jaxglm.results.separation import Limit, set_aside
-from jaxglm.solvers.curvature import Factor, factorize
+from jaxglm.solvers.curvature import factorize
 from jaxglm.solvers.start import pinned
 from jaxglm.solvers.status import Status
 
-WELL_CONDITIONED = {
-    "float64": 2e-6,
-    "float32": 1e-2,
-}  # from here up, one factorisation keeps 10 or 5 digits
 CLUSTER_NUMBERS = 2**24  # the most cluster scores held at once
-
-
-@program()
-def _factorize(matrix: Any, held: Any) -> Factor:
-    """With NaN for the root of a matrix that is singular to within rounding."""
-
-    def one(matrix: Any, held: Any) -> Factor:
-        factor = factorize(matrix, held, False, ridge=1.0)
-        singular = factor.conditioning < 8 * np.finfo(matrix.dtype).eps * len(matrix) ** 0.5
-        return factor._replace(root=jax.numpy.where(singular, np.nan, factor.root))
-
-    return over_lanes(one, len(held), matrix, held)
 
 
 @program(2, 3)
@@ -237,14 +222,8 @@ class Training:
 
     def inverse_root(self) -> Any:
         """R with RᵀR the inverse of Fisher's information at unit dispersion."""
-        root, _, conditioning = _factorize(self._information(), self.held)
-        conditioning = np.asarray(conditioning)
-        if ((conditioning > 0) & (conditioning < WELL_CONDITIONED[root.dtype.name])).any():
-            # A second round on whitened rows restores the digits that squaring nearly collinear
-            # columns lost.
-            white = self.task.total(statistics.whitened_information, self.coef, root)
-            root = np.asarray(_factorize(white, self.held).root) @ np.asarray(root)
-        return root
+        root, _, sound = whiten(self.task, self.coef, self._information(), self.held)
+        return root if sound.all() else np.where(sound[:, None, None], root, np.nan)
 
     def covariance_root(self, kind: str, diagonal: bool) -> np.ndarray:
         """R with RᵀR the covariance of the user's coefficients, or with `diagonal` their standard

@@ -19,6 +19,8 @@ def _culprits(schema: Schema, status: Status, results: Arrays, lane: int) -> str
     if status not in (Status.SEPARATION, Status.IMPRECISE, Status.BOUNDARY):
         return ""
     moving = results["aliased" if status == Status.IMPRECISE else "step"][lane]
+    if status == Status.IMPRECISE and not moving.any():
+        return ""
     size = np.abs(1.0 * moving).reshape(len(schema.names), -1).max(axis=1)
     first = int(schema.intercept and (size[1:] > 1e-3 * size.max()).any())
     if status == Status.SEPARATION and schema.intercept and not first and len(size) > 1:

@@ -17,6 +17,8 @@ from jaxglm.objective.lanes import Common
 from jaxglm.objective.passes import Sums
 from jaxglm.penalty import Penalty
 
+RIDGE = 8.0  # in rounding errors
+
 
 class Factor(NamedTuple):
     """`root.T @ root` inverts a matrix on the coordinates that are not held, and is zero on the
@@ -35,7 +37,7 @@ def factorize(
     matrix: Array,
     held: Array,
     detect: Array | bool = True,
-    ridge: float = 8.0,
+    ridge: float = RIDGE,
     diagonal: Any = None,
 ) -> Factor:
     """An inverse Cholesky factor. With `detect`, coordinates that repeat earlier ones are held too,

@@ -49,7 +49,8 @@ _ADVICE = {
         "separation: some responses are predicted perfectly, so a maximum-likelihood estimate "
         "does not exist and "
         "coefficients run off to infinite values. "
-        "Add a penalty (alpha), or drop or merge the columns concerned."
+        "Any standard errors shown are those of the limiting fit. For finite estimates, "
+        "add a penalty (alpha), or drop or merge the columns concerned."
     ),
     Status.BOUNDARY: (
         "the optimum lies on the boundary of the domain: "
