@@ -49,6 +49,7 @@ class _GLM(BaseEstimator):
     link: Any = None
     fit_intercept: bool = True
     drop_first: bool | None = None
+    unseen: str = "error"
     l1_ratio: Any = 0.0
     penalty_factor: Any = None
     standardize: bool = False
@@ -113,7 +114,7 @@ class _GLM(BaseEstimator):
         record, rows = self.fit_._record, self._checked(X, reset=False)
         per_row = {"offset": offset}
         (values,) = next(
-            prediction.predict(record, rows, kind, per_row, "error", aliased_as_zero=True)
+            prediction.predict(record, rows, kind, per_row, self.unseen, aliased_as_zero=True)
         )
         if is_frame(X) and len(gaps := np.argwhere(~np.isfinite(values))):
             raise ValueError(

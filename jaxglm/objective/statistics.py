@@ -1,5 +1,6 @@
 """The sums and per-row values from which fit statistics, errors and predictions are made."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -119,43 +120,54 @@ def _leverage(objective: Objective, batch: Batch, z: Array, root: Array) -> Arra
     return together / jnp.where(batch.weights > 0, repeats(batch), 1)
 
 
+def _whitened_gram(objective: Objective, root: Array, weights: Callable[[Batch], Array]) -> Array:
+    def one(batch: Batch) -> Array:
+        white = _whitened(objective, batch, root)
+        return jnp.einsum("nkp,nkl,nlq->pq", white, weights(batch), white)
+
+    return objective.total(one, objective.block_rows(len(root) // 4 + 1, gram=True))
+
+
 def whitened_information(objective: Objective, coef: Array, root: Array) -> Array:
     """root·information·rootᵀ, formed row by row, which keeps the digits that nearly collinear
     columns would lose.
     """
     coefs = objective.split(coef)
+    return _whitened_gram(
+        objective, root, lambda batch: _fisher(objective, batch, batch.predictor(coefs))
+    )
 
-    def one(batch: Batch) -> Array:
-        white = _whitened(objective, batch, root)
-        return jnp.einsum(
-            "nkp,nkl,nlq->pq", white, _fisher(objective, batch, batch.predictor(coefs)), white
-        )
 
-    return objective.total(one, objective.block_rows(len(root) // 4 + 1, gram=True))
+def _squared_slopes(
+    objective: Objective, batch: Batch, coef: Array, root: Array, power: int
+) -> Array:
+    """(rows, K, K), each divided by (1 − leverage) to a power."""
+    z = batch.predictor(objective.split(coef))
+    slopes = _slopes(objective, batch, z)
+    share = 1 / jnp.where(batch.weights > 0, repeats(batch), 1)
+    if power:
+        spare = 1 - _leverage(objective, batch, z, root)
+        share = jnp.where(spare > jnp.finfo(z.dtype).eps ** 0.6, share / spare**power, 0)
+    return scale_rows(share, slopes[:, :, None] * slopes[:, None])
 
 
 def meat(objective: Objective, coef: Array, root: Array, power: int) -> Sums:
-    """The sum of the observations' squared scores, each divided by (1 − leverage) to a power."""
-    coefs = objective.split(coef)
+    """The sum of the observations' squared scores."""
 
     def one(batch: Batch) -> Sums:
-        z = batch.predictor(coefs)
-        slopes, share = (
-            _slopes(objective, batch, z),
-            1 / jnp.where(batch.weights > 0, repeats(batch), 1),
-        )
-        if power:
-            spare = 1 - _leverage(objective, batch, z, root)
-            share = jnp.where(spare > jnp.finfo(z.dtype).eps ** 0.6, share / spare**power, 0)
-        squares = scale_rows(share, slopes[:, :, None] * slopes[:, None])
-        return {
-            "gram": batch.x.gram(
-                squares if z.ndim > 1 else squares[:, 0, 0], objective.width, z.dtype
-            )
-        }
+        squares = _squared_slopes(objective, batch, coef, root, power)
+        weights = squares if objective.likelihood.shape else squares[:, 0, 0]
+        return {"gram": batch.x.gram(weights, objective.width, squares.dtype)}
 
     outputs = len(root) // 4 + 1 if power else 1
     return passes.join(objective, objective.total(one, objective.block_rows(outputs, gram=True)))
+
+
+def whitened_meat(objective: Objective, coef: Array, root: Array, power: int) -> Array:
+    """root·meat·rootᵀ, formed row by row."""
+    return _whitened_gram(
+        objective, root, lambda batch: _squared_slopes(objective, batch, coef, root, power)
+    )
 
 
 def cluster_scores(objective: Objective, coef: Array, first: Array, count: int) -> Sums:

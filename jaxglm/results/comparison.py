@@ -5,7 +5,7 @@ import contextlib
 import jax
 import numpy as np
 
-from jaxglm.errors import listing, unknown
+from jaxglm.errors import listing, unknown, warn
 from jaxglm.families import Likelihood
 from jaxglm.fitting.checkpoint import model_identity
 from jaxglm.fitting.plan import LARGEST_MATRIX
@@ -116,6 +116,14 @@ def _is_clustered(small: Record, large: Record, test: str | None) -> bool:
     return True
 
 
+def _check_finite_part(tested: np.ndarray, added: np.ndarray) -> None:
+    cause = "A cluster-robust test cannot weigh the evidence of an infinite coefficient"
+    if not (tested > 0).any():
+        raise ValueError(f"{cause}, and no finite one is added. Merge the level concerned.")
+    if (tested < added).any():
+        warn(f"{cause}, so only the finite ones are tested.")
+
+
 def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndarray]:
     """The likelihood-ratio test of nested models, or F where the dispersion is estimated.
 
@@ -152,7 +160,8 @@ def compare(small: Record, large: Record, test: str | None) -> dict[str, np.ndar
         degrees = large.degrees("cluster", None)
         if degrees is not None:
             valid &= enough_clusters(df, degrees)
-        if len(large) == 1 and df[0] > 0 and np.isnan(wald[0]):
+        _check_finite_part(df, large.values["rank"] - small.values["rank"])
+        if len(large) == 1 and np.isnan(wald[0]):
             raise ValueError(
                 "The added columns cannot be tested with these clusters: their cluster "
                 "covariance is singular, as it is for an effect of each cluster."

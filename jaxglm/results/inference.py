@@ -11,6 +11,9 @@ from jaxglm.errors import unknown
 from jaxglm.results import directions
 from jaxglm.results.record import Record
 
+REPEATED = 1e-7  # a constraint within this share of the others adds nothing
+SINGULAR = 1e-13  # the least share of the largest error that is more than rounding
+
 
 def check_level(level: float) -> float:
     if not 0 < level < 1:
@@ -145,22 +148,32 @@ def wald_test(
         # Under separation, the test is of all that the hypothesis implies for the limiting fit.
         finite = directions.unaffected(matrix, record.values["runaway"])
         matrix, gap = finite @ matrix, (finite @ gap[..., None])[..., 0]
-    spread = np.nan_to_num(root) @ matrix.mT
-    norms = np.linalg.norm(spread, axis=1)
-    scale = np.divide(1, norms, out=np.zeros_like(norms), where=norms > 0)
+    root = np.nan_to_num(root)
+    # The constraints are counted apart from the covariance, which may be nearly singular.
+    sized = matrix * np.linalg.norm(root, axis=1)[:, None]
+    asked = np.linalg.matrix_rank(sized * _inverse_lengths(sized, 2)[..., None], rtol=REPEATED)
+    spread = root @ matrix.mT
+    scale = _inverse_lengths(spread, 1)
     _, values, axes = np.linalg.svd(spread * scale[:, None], full_matrices=False)
-    kept = values > 1e-7 * values[:, :1]
+    kept = (np.arange(values.shape[1]) < asked[:, None]) & (values > SINGULAR * values[:, :1])
     along = np.einsum("lij,lj->li", axes, gap * scale) / np.where(kept, values, np.inf)
-    statistic = np.where(record.textbook & kept.any(axis=1), (along**2).sum(axis=1), np.nan)
-    degrees = record.degrees(kind, clusters)
+    valid, degrees = record.textbook & (asked > 0), record.degrees(kind, clusters)
     if record.resolve_kind(kind, clusters) == "cluster" and record.n_clusters(clusters) is not None:
         assert degrees is not None
-        # The covariance has rank G − 1 at most, so its own rank cannot count the constraints.
-        estimable = matrix * ~np.isnan(coef)[:, None]
-        lengths = np.linalg.norm(estimable, axis=2, keepdims=True)
-        asked = np.linalg.matrix_rank(estimable / np.where(lengths > 0, lengths, 1))
-        statistic = np.where(enough_clusters(asked, degrees), statistic, np.nan)
-    return chi_squared_or_f(statistic, kept.sum(axis=1), degrees)
+        valid &= enough_clusters(asked, degrees)
+    singular = kept.sum(axis=1) < asked
+    if singular.all():
+        raise ValueError(
+            "The hypothesis cannot be tested with these errors: its covariance is singular, as "
+            "it is for an effect of each cluster. Test fewer constraints."
+        )
+    statistic = np.where(valid & ~singular, (along**2).sum(axis=1), np.nan)
+    return chi_squared_or_f(statistic, asked, degrees)
+
+
+def _inverse_lengths(values: np.ndarray, axis: int) -> np.ndarray:
+    lengths = np.linalg.norm(values, axis=axis)
+    return np.divide(1, lengths, out=np.zeros_like(lengths), where=lengths > 0)
 
 
 def enough_clusters(constraints: np.ndarray, degrees: np.ndarray) -> np.ndarray:

@@ -15,7 +15,7 @@ from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.parameters import estimate
 from jaxglm.fitting.plan import LARGEST_MATRIX
 from jaxglm.fitting.problem import Members, Points, Problem, Task
-from jaxglm.fitting.whitening import whiten
+from jaxglm.fitting.whitening import WELL_CONDITIONED, whiten
 from jaxglm.inputs.options import Options
 from jaxglm.inputs.penalties import PenaltyTerms
 from jaxglm.objective import statistics
@@ -29,6 +29,7 @@ from jaxglm.solvers.curvature import factorize
 from jaxglm.solvers.start import pinned
 from jaxglm.solvers.status import Status
 
+NO_VARIANCE = 1e-12  # of the largest whitened variance; what is left of it is rounding
 CLUSTER_NUMBERS = 2**24  # the most cluster scores held at once
 
 
@@ -236,7 +237,8 @@ class Training:
             root = np.asarray(root)
             white = self.whitened_covariance(kind, root)
             values, axes = np.linalg.eigh(np.nan_to_num(white))
-            root = np.sqrt(np.maximum(values, 0))[..., None] * (axes.mT @ root)
+            values = np.where(values > NO_VARIANCE * values[:, -1:], values, 0)
+            root = np.sqrt(values)[..., None] * (axes.mT @ root)
             root[np.isnan(white).any(axis=(1, 2))] = np.nan
         how = self.problem.basis(self.points), self.problem.classes, diagonal
         # The roots of a large batch stay on their device, since only a sliver of them may be
@@ -255,8 +257,16 @@ class Training:
         if kind == "cluster":
             return self._cluster_meat(root)
         power = {"HC2": 1, "HC3": 2}.get(kind, 0)
-        meat = self.task.total(statistics.meat, self.coef, root, power=power)["gram"]
-        return root @ np.asarray(meat) @ root.mT
+        meat = np.asarray(self.task.total(statistics.meat, self.coef, root, power=power)["gram"])
+        white = root @ meat @ root.mT
+        terms = (root**2 * np.diagonal(meat, axis1=1, axis2=2)[:, None]).sum(axis=2)
+        # Nearly collinear columns cancel in that product, so the rows are whitened first.
+        cancels = np.diagonal(white, axis1=1, axis2=2) < WELL_CONDITIONED[root.dtype.name] * terms
+        if cancels.any():
+            return np.asarray(
+                self.task.total(statistics.whitened_meat, self.coef, root, power=power)
+            )
+        return white
 
     def _likeliest_dispersion(self) -> np.ndarray:
         if (fixed := self.problem.likelihood.family.parts.dispersion) is not None:

@@ -147,7 +147,10 @@ def update(
     # Near the optimum the values cannot rank two points, but the mean slope between them can.
     by_slope = (gradient + state.gradient) @ (state.trial - state.coef) / 2
     by_slope += penalty.kink_change(state.coef, state.trial)
-    close = jnp.abs(value - state.value) <= (eps**0.6 + settings.noise) * jnp.abs(value)
+    # A value near zero is a difference of terms about as large as a row's curvature.
+    noise = (eps**0.6 + settings.noise) * jnp.abs(value)
+    noise += ROUNDING_MARGIN**2 * eps * null.stiffness * null.unit**2
+    close = jnp.abs(value - state.value) <= noise
     change = jnp.where(close, by_slope, value - state.value)
     gains = (state.fraction <= 1) & (change <= -1e-4 * state.fraction * state.decrement)
 
