@@ -205,7 +205,7 @@ def flights(scale, extra):
         solvers=["newton-cg", "lbfgs"] + ["newton-cholesky"] * (not extra),
     )
     rivals |= {} if extra else peers.glum("binomial", frame, y, alpha)
-    fit = lambda: jg.fit(frame, y, family="binomial", alpha=alpha).coef  # noqa: E731
+    fit = lambda: jg.fit(frame, y, family="binomial", alpha=alpha, drop_first=True).coef  # noqa: E731
     return Job(fit, rivals, lambda coef: objective("binomial", x, y, coef, alpha), data=x)
 
 

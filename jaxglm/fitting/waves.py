@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from jaxglm.fitting.folds import forgets_its_start
+from jaxglm.fitting.folds import Borrowing
 from jaxglm.fitting.models import Relay
 from jaxglm.fitting.monitor import Arrays
 from jaxglm.fitting.plan import Plan
@@ -34,14 +34,11 @@ def in_waves(
     def solve(group: Points, begin: np.ndarray, name: str) -> Arrays:
         return solve_group(problem, group, begin, plan, relay, name) | relay.lent
 
-    borrows = {-1: True}  # whether each fold may start from fits to other rows
+    borrowing: Borrowing | None = None
 
     def lenders(lane: int) -> np.ndarray:
         fold, known = points.fold[lane], solved & (path == path[lane])
-        if fold not in borrows and known.any():
-            coef = results["coef"][known.argmax()]
-            borrows[fold] = forgets_its_start(problem, points.take([lane]), coef)
-        return known if borrows.get(fold) else known & (points.fold == fold)
+        return known if borrowing and borrowing.allows(fold) else known & (points.fold == fold)
 
     if points.size > 1:
         monitor.expect(points.size, "fit")
@@ -53,6 +50,9 @@ def in_waves(
         relay.lent = {key: part.pop(key) for key in list(part) if key.startswith("lent")}
         put(results, index, part, points.size)
         solved[index] = part["status"] == Status.CONVERGED.code
+        if borrowing is None and solved.any():
+            first = solved.argmax()
+            borrowing = Borrowing(problem, points.take([first]), results["coef"][first].copy())
         monitor.advance(len(set(index.tolist())), "fit")
     return results
 
